@@ -1,0 +1,21 @@
+"""Bayesian neural networks that carry uncertainty analytically from inputs to outputs."""
+
+from tagi_cy._network import Network
+from tagi_cy._results import Moments, Prediction
+from tagi_cy._runtime import show_config
+from tagi_cy._storage import load
+from tagi_cy._version import __version__
+from tagi_cy.layers import GELU, LeakyReLU, Linear, ReLU
+
+__all__ = [
+    "GELU",
+    "LeakyReLU",
+    "Linear",
+    "Moments",
+    "Network",
+    "Prediction",
+    "ReLU",
+    "__version__",
+    "load",
+    "show_config",
+]

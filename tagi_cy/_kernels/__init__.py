@@ -1,0 +1,1 @@
+"""Cython kernels: arrays in, arrays out, no policy."""

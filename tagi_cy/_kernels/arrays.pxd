@@ -1,0 +1,37 @@
+cimport numpy as cnp
+
+from tagi_cy._kernels.state cimport Pass, rows_of
+from tagi_cy._kernels.table cimport Matrix, address, corner
+
+cdef struct Table:
+    # A caller's two-dimensional array of float32 or float64, with any strides.
+    Matrix cells
+    Py_ssize_t itemsize
+
+
+cdef Table table_of(cnp.ndarray array) noexcept
+cdef bint copy_rows(
+    Table source, Py_ssize_t first, const cnp.int64_t* order, Table target, Py_ssize_t rows,
+    Py_ssize_t columns,
+) noexcept nogil
+
+
+cdef inline double read(Table table, Py_ssize_t row, Py_ssize_t column) noexcept nogil:
+    cdef char* cell = address(table.cells, row, column)
+    return (<float*>cell)[0] if table.itemsize == 4 else (<double*>cell)[0]
+
+
+cdef inline void write(Table table, Py_ssize_t row, Py_ssize_t column, double x) noexcept nogil:
+    cdef char* cell = address(table.cells, row, column)
+    if table.itemsize == 4:
+        (<float*>cell)[0] = <float>x
+    else:
+        (<double*>cell)[0] = x
+
+
+cdef inline Table slot_table(const Pass* p, int slot, char* array) noexcept nogil:
+    return Table(rows_of(p, &p.slots[slot], array), p.kernels.itemsize)
+
+
+cdef inline Table from_row(Table table, Py_ssize_t row) noexcept nogil:
+    return Table(corner(table.cells, row, 0), table.itemsize)

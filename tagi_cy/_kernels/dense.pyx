@@ -1,0 +1,181 @@
+"""The fully connected layer: its geometry, and TAGI's products on it."""
+
+cimport cython
+
+from tagi_cy._kernels.covariance cimport through_dense
+from tagi_cy._kernels.operations cimport Operation, Panel, fill_squares, padded_row
+from tagi_cy._kernels.product cimport multiply
+from tagi_cy._kernels.state cimport Affine, Pass, Slot, biases_in, nothing, rows_of, weights_in
+from tagi_cy._kernels.table cimport Matrix, corner, count_blocks, matrix, round_up, transposed
+from tagi_cy._kernels.team cimport Task, run
+
+import os
+cdef Py_ssize_t WIDE = int(os.environ.get("WIDE", 128))
+cdef Py_ssize_t PANEL = int(os.environ.get("PANEL", 128))
+cdef float ONE_FLOAT = 1
+cdef double ONE_DOUBLE = 1
+
+cdef struct Job:
+    Pass* p
+    Affine layer
+    Slot* source
+    Slot* target
+    Py_ssize_t tile  # columns of the result in one task
+
+
+cdef Py_ssize_t tile_for(Py_ssize_t n, Py_ssize_t widest) noexcept nogil:
+    """Split n into an even number of equal tiles of at most about `widest`."""
+    if n < 96:
+        return n
+    return round_up(count_blocks(n, 2 * count_blocks(n, 2 * widest)), 16)
+
+
+cdef inline void project(
+    const Job* job, Py_ssize_t first, Slot* source, char* rows, Matrix weights, Slot* target,
+    char* out, Matrix start,
+) noexcept nogil:
+    """One tile of columns of out = start + rows · weights."""
+    multiply(
+        job.p.kernels, job.p.rows, min(job.tile, target.width - first), source.width,
+        rows_of(job.p, source, rows), corner(weights, 0, first),
+        corner(rows_of(job.p, target, out), 0, first),
+        corner(start, 0, first) if start.data != NULL else start,
+    )
+
+
+cdef void forward_task(void* job_, Py_ssize_t index, int _thread) noexcept nogil:
+    """mean = W m + b and var = V (m² + s) + c + W² s."""
+    cdef Job* job = <Job*>job_
+    cdef Pass* p = job.p
+    cdef Slot* source = job.source
+    cdef Slot* target = job.target
+    cdef Py_ssize_t first = index * job.tile
+    project(job, first, source, source.mean, weights_in(job.layer, p.mean), target, target.mean,
+            biases_in(p, job.layer, p.mean))
+    if target.var == NULL:
+        return
+    project(job, first, source, source.square if source.var == NULL else source.second,
+            weights_in(job.layer, p.var), target, target.var, biases_in(p, job.layer, p.var))
+    if source.var != NULL:
+        project(job, first, source, source.var, weights_in(job.layer, p.mean_square), target,
+                target.var, rows_of(p, target, target.var))
+
+
+cdef inline void pull(
+    const Job* job, Py_ssize_t index, char* rows, char* vector, char* out
+) noexcept nogil:
+    project(job, index * job.tile, job.target, rows, transposed(weights_in(job.layer, vector)),
+            job.source, out, rows_of(job.p, job.source, out) if job.source.reached else nothing())
+
+
+cdef void backward_task(void* job_, Py_ssize_t index, int _thread) noexcept nogil:
+    cdef Job* job = <Job*>job_
+    pull(job, index, job.target.innovation, job.p.mean, job.source.innovation)
+    if job.source.precision != NULL:
+        pull(job, index, job.target.precision, job.p.mean_square, job.source.precision)
+
+
+cdef void tangent_task(void* job_, Py_ssize_t index, int _thread) noexcept nogil:
+    cdef Job* job = <Job*>job_
+    project(job, index * job.tile, job.source, job.source.innovation,
+            weights_in(job.layer, job.p.mean), job.target, job.target.innovation, nothing())
+
+
+@cython.final
+cdef class Dense(Operation):
+    """The weights are stored with their longer side contiguous, so that vectors are full."""
+
+    cdef Affine layer
+    cdef Py_ssize_t n_in, itemsize
+    cdef bint by_output  # whether a stored row is one output's weights, or one input's
+
+    def __init__(self, int source, Py_ssize_t n_out):
+        self.source = source
+        self.width = n_out
+        self.has_parameters = True
+
+    def layout(self):
+        return {
+            "weight": (self.layer.weights, (self.layer.out_step, self.layer.in_step)),
+            "bias": (self.layer.biases, (self.itemsize,)),
+        }
+
+    cdef Py_ssize_t place(self, Py_ssize_t width, Py_ssize_t itemsize, Py_ssize_t offset) noexcept:
+        cdef Py_ssize_t n_out = self.width
+        self.n_in = width
+        self.itemsize = itemsize
+        self.work = 1.5 * itemsize * width * n_out
+        self.full_work = 2.0 * width * n_out * (width + 2 * n_out)
+        self.by_output = width > 2 * n_out
+        self.layer.weights = offset
+        if self.by_output:
+            self.layer.in_step, self.layer.out_step = itemsize, padded_row(width, itemsize)
+            self.layer.biases = offset + n_out * self.layer.out_step
+        else:
+            self.layer.in_step, self.layer.out_step = padded_row(n_out, itemsize), itemsize
+            self.layer.biases = offset + width * self.layer.in_step
+        return self.layer.biases + padded_row(n_out, itemsize)
+
+    cdef list panels(self):
+        cdef Py_ssize_t n = self.width if self.by_output else self.n_in
+        cdef Py_ssize_t step = max(self.layer.in_step, self.layer.out_step)
+        cdef Py_ssize_t tile = tile_for(n, PANEL), first = 0, count
+        panels = []
+        while first < n:
+            count = min(tile, n - first)
+            first += count
+            # The biases follow the weights, so the last panel simply runs on.
+            panels.append((first - count, count, self.layer.weights + (first - count) * step,
+                           count * step + (first == n) * padded_row(self.width, self.itemsize)))
+        return panels
+
+    cdef inline void sweep(self, Pass* p, Task task, Py_ssize_t n_columns) noexcept nogil:
+        cdef Job job
+        job.p = p
+        job.layer = self.layer
+        job.source = &p.slots[self.source]
+        job.target = &p.slots[self.target]
+        job.tile = tile_for(n_columns, WIDE)
+        # One row costs as much as several: it still reads every weight.
+        run(&p.team, task, &job, 1 if job.tile == n_columns else count_blocks(n_columns, job.tile),
+            self.work * (p.rows + 4))
+
+    cdef void forward(self, Pass* p) noexcept nogil:
+        if p.slots[self.target].var != NULL:
+            fill_squares(p, self.source)
+        self.sweep(p, forward_task, self.width)
+
+    cdef void backward(self, Pass* p) noexcept nogil:
+        self.sweep(p, backward_task, self.n_in)
+
+    cdef void tangent(self, Pass* p) noexcept nogil:
+        self.sweep(p, tangent_task, self.width)
+
+    cdef inline void correlate(
+        self, Pass* p, const Panel* panel, char* inputs, char* outputs, char* vector
+    ) noexcept nogil:
+        """The panel's part of Σ_rows input ⊗ output, with a constant input for the biases."""
+        cdef Matrix into = rows_of(p, &p.slots[self.source], inputs)
+        cdef Matrix out_of = rows_of(p, &p.slots[self.target], outputs)
+        cdef Matrix sums = matrix(
+            vector + panel.offset, max(self.layer.in_step, self.layer.out_step), self.itemsize
+        )
+        multiply(
+            p.kernels, panel.count, self.n_in if self.by_output else self.width, p.rows,
+            transposed(corner(out_of if self.by_output else into, 0, panel.first)),
+            into if self.by_output else out_of, sums, sums if p.continues else nothing(),
+        )
+        if panel.offset + panel.size > self.layer.biases:
+            sums = biases_in(p, self.layer, vector)
+            multiply(p.kernels, 1, self.width, p.rows,
+                     matrix(<char*>&ONE_FLOAT if self.itemsize == 4 else <char*>&ONE_DOUBLE, 0, 0),
+                     out_of, sums, sums if p.continues else nothing())
+
+    cdef void accumulate(self, Pass* p, const Panel* panel) noexcept nogil:
+        cdef Slot* source = &p.slots[self.source]
+        cdef Slot* target = &p.slots[self.target]
+        self.correlate(p, panel, source.mean, target.innovation, p.gradient)
+        self.correlate(p, panel, source.square, target.precision, p.curvature)
+
+    cdef void propagate(self, Pass* p) noexcept nogil:
+        through_dense(p, self.layer, &p.slots[self.source], &p.slots[self.target])

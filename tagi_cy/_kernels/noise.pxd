@@ -1,0 +1,33 @@
+cimport numpy as cnp
+
+from tagi_cy._kernels.arrays cimport Table
+from tagi_cy._kernels.state cimport Pass
+
+cdef struct Level:
+    # The Gaussian belief about one output's noise variance. A mean of zero: nothing seen yet.
+    double mean, var
+
+cdef struct Evidence:
+    # One output's sums over a batch; e is the noise, in units of the row's relative level.
+    double square       # Σ E[e² | y]
+    double square_var   # Σ var[e² | y]
+    double error        # Σ residual²
+
+cdef struct Fit:
+    # Sums over a batch and all outputs, with D the predicted variance of y.
+    double explained  # Σ residual²/D
+    double resisted   # Σ noise · (residual/D)²
+
+cdef struct Observations:
+    Table y
+    Table known_std  # no data where the noise is learned
+    Level* levels
+    Evidence* evidence
+    int output, noise_output
+
+
+cdef void observe(
+    const Observations* data, Pass* p, Py_ssize_t first, const cnp.int64_t* order, Fit* fit
+) noexcept nogil
+cdef void learn_levels(const Observations* data, Py_ssize_t n, Py_ssize_t rows) noexcept nogil
+cdef double relative_noise(double mean, double var) noexcept nogil

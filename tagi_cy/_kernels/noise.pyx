@@ -1,0 +1,134 @@
+"""Observing the outputs, and learning their noise by approximate Gaussian variance inference.
+
+(Deka, Nguyen and Goulet's AGVI.) The noise e has a variance s, itself believed Gaussian with
+moments (m, v), so e² has the prior moments (m, 3v + 2m²). Conditioning e on y gives e²'s
+posterior moments, and that change is smoothed back to s with the gain v/(3v + 2m²).
+
+A heteroscedastic network has s = level · exp(z), with z its second output. The level carries
+the scale, which falls by orders of magnitude in training, and z only the shape.
+"""
+
+from libc.math cimport exp, expm1
+
+from tagi_cy._kernels.arrays cimport read, slot_table, write
+from tagi_cy._kernels.state cimport Slot
+
+# One row may claim at most this many times the expected e², so that an outlier or an early,
+# poor fit cannot throw the logarithm of the noise far off.
+cdef double SURPRISE = 25
+
+
+cdef inline double log_var_of(double var) noexcept nogil:
+    """Far from the data z's variance grows without bound, and exp(z) would overflow."""
+    return min(var, 2.0)
+
+
+cdef double relative_noise(double mean, double var) noexcept nogil:
+    """E[exp(z)]."""
+    return exp(max(min(mean, 30.0), -30.0) + 0.5 * log_var_of(var))
+
+
+cdef void start_levels(
+    const Observations* data, Pass* p, Py_ssize_t first, const cnp.int64_t* order
+) noexcept nogil:
+    """A vague belief on the scale of the first rows' errors."""
+    cdef Slot* slot = &p.slots[data.output]
+    cdef Py_ssize_t i, j, row
+    cdef double total
+    for j in range(slot.width):
+        if data.levels[j].mean == 0:
+            total = 0
+            for i in range(p.rows):
+                row = first + i if order == NULL else order[first + i]
+                total += (
+                    (read(data.y, row, j) - read(slot_table(p, data.output, slot.mean), i, j)) ** 2
+                    + 0.1 * read(slot_table(p, data.output, slot.var), i, j)
+                )
+            total = max(total / p.rows, 1e-100)
+            if total < 1e150:
+                data.levels[j] = Level(total, total * total)
+
+
+cdef inline void observe_shape(
+    const Observations* data, Pass* p, Py_ssize_t i, Py_ssize_t j, double square,
+    double square_var, Fit* fit,
+) noexcept nogil:
+    """Smooth e²'s posterior moments, in units of its prior mean, back to z."""
+    cdef int index = data.noise_output
+    cdef Slot* slot = &p.slots[index]
+    cdef double var = log_var_of(read(slot_table(p, index, slot.var), i, j))
+    cdef double prior = 3 * expm1(var) + 2  # and cov(z, e²) = var
+    cdef double innovation = (min(square, SURPRISE) - 1) / prior
+    write(slot_table(p, index, slot.innovation), i, j, innovation)
+    write(slot_table(p, index, slot.precision), i, j, max(prior - square_var, 0.0) / prior ** 2)
+    fit.explained += prior * innovation * innovation
+    fit.resisted += (prior - var) * innovation * innovation
+
+
+cdef void observe(
+    const Observations* data, Pass* p, Py_ssize_t first, const cnp.int64_t* order, Fit* fit
+) noexcept nogil:
+    """Write the outputs' innovations and precisions, and add to the batch's sums."""
+    cdef Slot* slot = &p.slots[data.output]
+    cdef Slot* shape = &p.slots[data.noise_output]
+    cdef Table means = slot_table(p, data.output, slot.mean)
+    cdef Table variances = slot_table(p, data.output, slot.var)
+    cdef Table innovations = slot_table(p, data.output, slot.innovation)
+    cdef Table precisions = slot_table(p, data.output, slot.precision)
+    cdef bint learns = data.known_std.cells.data == NULL, single = p.kernels.itemsize == 4
+    # No observation is sharper than the rounding of the prediction, or than what can be squared.
+    cdef double rounding = 1e-14 if single else 1e-32, least = 1e-24 if single else 1e-120
+    cdef double y, residual, var, noise, relative = 1, inverse, innovation, shift, left
+    cdef double explained = 0, resisted = 0, square, square_var
+    cdef Py_ssize_t i, j, row
+    if learns and not p.continues:
+        start_levels(data, p, first, order)
+    for i in range(p.rows):
+        row = first + i if order == NULL else order[first + i]
+        for j in range(slot.width):
+            y = read(data.y, row, j)
+            residual = y - read(means, i, j)
+            var = read(variances, i, j)
+            if not learns:
+                noise = read(data.known_std, row, j) ** 2
+            else:
+                if data.noise_output:
+                    relative = relative_noise(
+                        read(slot_table(p, data.noise_output, shape.mean), i, j),
+                        read(slot_table(p, data.noise_output, shape.var), i, j),
+                    )
+                noise = data.levels[j].mean * relative
+            noise = max(noise, rounding * y * y + least)
+            inverse = 1 / (var + noise)
+            innovation = residual * inverse
+            write(innovations, i, j, innovation)
+            write(precisions, i, j, inverse)
+            explained += residual * innovation
+            resisted += noise * innovation * innovation
+            data.evidence[j].error += residual * residual
+            if learns:
+                # e given y has the mean² `shift` and the variance `left`, in units of the noise.
+                shift = noise * innovation * innovation
+                left = var * inverse
+                square = shift + left
+                square_var = 2 * left * (left + 2 * shift)
+                data.evidence[j].square += square
+                data.evidence[j].square_var += square_var
+                if data.noise_output:
+                    observe_shape(data, p, i, j, square, square_var, fit)
+    fit.explained += explained
+    fit.resisted += resisted
+
+
+cdef void learn_levels(const Observations* data, Py_ssize_t n, Py_ssize_t rows) noexcept nogil:
+    """Each row gets the gain that it would have on average if the rows came one by one."""
+    cdef Py_ssize_t j
+    cdef double m, v, gain
+    for j in range(n):
+        m, v = data.levels[j].mean, data.levels[j].var
+        gain = v / (3 * v + 2 * m * m)
+        gain /= 1 + (rows - 1) * gain
+        data.levels[j].mean = min(
+            max(m * (1 + gain * (data.evidence[j].square - rows)), 1e-100), 1e150
+        )
+        data.levels[j].var = v * (1 - rows * gain) + (gain * m) ** 2 * data.evidence[j].square_var

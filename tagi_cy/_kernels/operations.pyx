@@ -1,0 +1,149 @@
+"""What a plan asks of each operation, and the elementwise ones."""
+
+cimport cython
+
+from tagi_cy._kernels.covariance cimport through_activation
+from tagi_cy._kernels.state cimport Slot
+from tagi_cy._kernels.table cimport (
+    GELU, LINEAR, RECTIFIER, ROW_BYTES, Kernels, count_blocks, round_up,
+)
+from tagi_cy._kernels.team cimport Task, run
+
+cdef enum:
+    SPAN = 16384  # bytes of each array in one elementwise task
+
+cdef struct Job:
+    Pass* p
+    Slot* source
+    Slot* target
+    Function function
+
+
+cdef Py_ssize_t padded_row(Py_ssize_t width, Py_ssize_t itemsize) noexcept nogil:
+    """Bytes from row to row. Steps of a large power of two would share few cache sets."""
+    cdef Py_ssize_t step = round_up(width * itemsize, ROW_BYTES)
+    return step + ROW_BYTES if step % 1024 == 0 else step
+
+
+cdef class Operation:
+    """Reads the slot `source` and writes the slot `target`."""
+
+    cdef Py_ssize_t place(self, Py_ssize_t width, Py_ssize_t itemsize, Py_ssize_t offset) noexcept:
+        """Take the source's width, put the parameters at `offset`, and return where they end."""
+        self.width = width
+        return offset
+
+    def layout(self):
+        """The byte offset and strides of each group of parameters in the flat vectors."""
+        return {}
+
+    cdef list panels(self):
+        return []
+
+    cdef void forward(self, Pass* p) noexcept nogil:
+        """Carry means and variances to the target."""
+
+    cdef void backward(self, Pass* p) noexcept nogil:
+        """Equation 4: carry innovations, and precisions if the pass has them, to the source."""
+
+    cdef void tangent(self, Pass* p) noexcept nogil:
+        """Carry innovations forward by the same gains: the transpose of `backward`."""
+
+    cdef void accumulate(self, Pass* p, const Panel* panel) noexcept nogil:
+        """Sum the rows' statistics for equation 5."""
+
+    cdef void propagate(self, Pass* p) noexcept nogil:
+        """Carry one row's mean and full covariance to the target."""
+
+
+cdef inline Py_ssize_t span_length(const Job* job, Py_ssize_t at) noexcept nogil:
+    cdef Py_ssize_t size = min(<Py_ssize_t>SPAN, job.p.rows * job.source.row_step - at)
+    return size >> (2 if job.p.kernels.itemsize == 4 else 3)
+
+
+cdef inline char* advance(char* array, Py_ssize_t at) noexcept nogil:
+    return array + at if array != NULL else array
+
+
+cdef void squares_task(void* job_, Py_ssize_t index, int _thread) noexcept nogil:
+    cdef Job* job = <Job*>job_
+    cdef Slot* slot = job.source
+    cdef Py_ssize_t at = index * SPAN
+    job.p.kernels.squares(span_length(job, at), slot.mean + at, advance(slot.var, at),
+                          slot.square + at, advance(slot.second, at))
+
+
+cdef void activate_task(void* job_, Py_ssize_t index, int _thread) noexcept nogil:
+    cdef Job* job = <Job*>job_
+    cdef Py_ssize_t at = index * SPAN
+    job.p.kernels.activate(
+        job.function, job.p.rule, span_length(job, at), job.source.mean + at,
+        advance(job.source.var, at), job.target.mean + at, advance(job.target.var, at),
+        job.target.gain + at,
+    )
+
+
+cdef void backward_task(void* job_, Py_ssize_t index, int _thread) noexcept nogil:
+    cdef Job* job = <Job*>job_
+    cdef const Kernels* kernels = job.p.kernels
+    cdef Slot* source = job.source
+    cdef Slot* target = job.target
+    cdef Py_ssize_t at = index * SPAN, n = span_length(job, at)
+    kernels.scale(n, target.gain + at, 1, target.innovation + at, source.innovation + at,
+                  source.reached)
+    if source.precision != NULL:
+        kernels.scale(n, target.gain + at, 2, target.precision + at, source.precision + at,
+                      source.reached)
+
+
+cdef void tangent_task(void* job_, Py_ssize_t index, int _thread) noexcept nogil:
+    cdef Job* job = <Job*>job_
+    cdef Py_ssize_t at = index * SPAN
+    job.p.kernels.scale(span_length(job, at), job.target.gain + at, 1, job.source.innovation + at,
+                        job.target.innovation + at, False)
+
+
+cdef inline void run_spans(Job* job, Task task, double work_per_byte) noexcept nogil:
+    cdef Py_ssize_t size = job.p.rows * job.source.row_step
+    run(&job.p.team, task, job, count_blocks(size, SPAN), work_per_byte * size)
+
+
+cdef void fill_squares(Pass* p, int slot) noexcept nogil:
+    cdef Job job
+    job.p = p
+    job.source = &p.slots[slot]
+    run_spans(&job, squares_task, 6)
+
+
+cdef inline void sweep(Activation self, Pass* p, Task task, double work_per_byte) noexcept nogil:
+    cdef Job job
+    job.p = p
+    job.source = &p.slots[self.source]
+    job.target = &p.slots[self.target]
+    job.function = self.function
+    run_spans(&job, task, work_per_byte)
+
+
+@cython.final
+cdef class Activation(Operation):
+    def __init__(self, int source, str family, double slope=0):
+        self.source = source
+        self.function.family = {"rectifier": RECTIFIER, "gelu": GELU}[family]
+        self.function.slope = slope
+
+    cdef Py_ssize_t place(self, Py_ssize_t width, Py_ssize_t itemsize, Py_ssize_t offset) noexcept:
+        self.work = 30.0 * itemsize * width
+        self.full_work = 8.0 * width * width
+        return Operation.place(self, width, itemsize, offset)
+
+    cdef void forward(self, Pass* p) noexcept nogil:
+        sweep(self, p, activate_task, 10 if p.rule == LINEAR else 30)
+
+    cdef void backward(self, Pass* p) noexcept nogil:
+        sweep(self, p, backward_task, 10)
+
+    cdef void tangent(self, Pass* p) noexcept nogil:
+        sweep(self, p, tangent_task, 5)
+
+    cdef void propagate(self, Pass* p) noexcept nogil:
+        through_activation(p, self.function, &p.slots[self.source], &p.slots[self.target])

@@ -1,0 +1,34 @@
+cimport numpy as cnp
+
+from tagi_cy._kernels.operations cimport Panel
+from tagi_cy._kernels.state cimport Pass
+from tagi_cy._kernels.table cimport Kernels
+
+
+cdef class Plan:
+    cdef const Kernels* kernels
+    cdef readonly tuple operations
+    cdef void** steps  # the operations, reachable without the GIL
+    cdef int n_steps
+    cdef readonly int output
+    cdef readonly int noise_output
+    cdef readonly tuple widths
+    cdef Py_ssize_t n_inputs, n_outputs
+    cdef Py_ssize_t row_bytes  # of one row in every slot
+    cdef Panel* panels
+    cdef Py_ssize_t n_panels
+    cdef readonly Py_ssize_t size
+    cdef readonly cnp.ndarray mean
+    cdef readonly cnp.ndarray var
+    cdef readonly double work
+    cdef readonly double full_work
+    cdef object spare
+
+    cdef void square_weights(self, Pass* p, bint uncertain_inputs) noexcept nogil
+    cdef void forward(self, Pass* p, int last) noexcept nogil
+    cdef void backward(self, Pass* p, int last) noexcept nogil
+    cdef void tangent(self, Pass* p) noexcept nogil
+    cdef void propagate(self, Pass* p) noexcept nogil
+
+
+cdef cnp.ndarray aligned_zeros(Py_ssize_t size)

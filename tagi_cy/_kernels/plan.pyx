@@ -1,0 +1,110 @@
+"""A compiled network: operations between numbered slots, and one flat vector of parameters."""
+
+cimport cython
+from cpython.mem cimport PyMem_Calloc, PyMem_Free
+from cpython.pycapsule cimport PyCapsule_GetPointer
+
+import numpy as np
+
+from tagi_cy._kernels.operations cimport Operation
+from tagi_cy._kernels.table cimport ROW_BYTES
+from tagi_cy._kernels.team cimport run
+
+cnp.import_array()
+
+cdef struct Job:
+    Pass* p
+    Panel* panels
+    bint all_panels
+
+
+cdef cnp.ndarray aligned_zeros(Py_ssize_t size):
+    cdef cnp.ndarray raw = np.zeros(size + ROW_BYTES, np.uint8)
+    cdef Py_ssize_t skip = -<size_t>cnp.PyArray_DATA(raw) % ROW_BYTES
+    return raw[skip:skip + size]
+
+
+cdef void square_task(void* job_, Py_ssize_t index, int _thread) noexcept nogil:
+    cdef Job* job = <Job*>job_
+    cdef Pass* p = job.p
+    cdef Panel* panel = &job.panels[index]
+    if panel.needs_squares or job.all_panels:
+        p.kernels.squares(panel.size // p.kernels.itemsize, p.mean + panel.offset, NULL,
+                          p.mean_square + panel.offset, NULL)
+
+
+@cython.final
+cdef class Plan:
+    """Slot 0 is the input, and operation i writes slot i + 1 from any earlier slot.
+
+    The operations up to the slot `output` form a chain. Any after it are a branch that ends in
+    the logarithm of the noise variance.
+    """
+
+    def __cinit__(self, table, Py_ssize_t n_inputs, operations, int output):
+        cdef Operation operation
+        cdef Py_ssize_t i
+        self.kernels = <Kernels*>PyCapsule_GetPointer(table, "tagi_cy.Kernels")
+        self.operations = tuple(operations)
+        self.n_steps = len(operations)
+        self.output = output
+        self.noise_output = self.n_steps if self.n_steps > output else 0
+        widths, panels = [n_inputs], []
+        for operation in operations:
+            operation.target = len(widths)
+            self.size = operation.place(widths[operation.source], self.kernels.itemsize, self.size)
+            widths.append(operation.width)
+            panels += [(operation, panel) for panel in operation.panels()]
+            self.work += operation.work
+            self.full_work += operation.full_work
+        self.widths = tuple(widths)
+        self.row_bytes = sum(widths) * self.kernels.itemsize
+        self.n_inputs, self.n_outputs = n_inputs, widths[output]
+        self.mean = aligned_zeros(self.size)
+        self.var = aligned_zeros(self.size)
+        self.n_panels = len(panels)
+        self.steps = <void**>PyMem_Calloc(self.n_steps, sizeof(void*))
+        self.panels = <Panel*>PyMem_Calloc(self.n_panels, sizeof(Panel))
+        if self.steps == NULL or self.panels == NULL:
+            raise MemoryError()
+        for i, operation in enumerate(operations):
+            self.steps[i] = <void*>operation
+        for i, (operation, (first, count, offset, size)) in enumerate(panels):
+            self.panels[i] = Panel(
+                <void*>operation, first, count, offset, size, operation.source != 0
+            )
+
+    def __dealloc__(self):
+        PyMem_Free(self.steps)
+        PyMem_Free(self.panels)
+
+    cdef void square_weights(self, Pass* p, bint uncertain_inputs) noexcept nogil:
+        cdef Job job = Job(p, self.panels, uncertain_inputs)
+        run(&p.team, square_task, &job, self.n_panels, 6.0 * self.size)
+
+    cdef void forward(self, Pass* p, int last) noexcept nogil:
+        """Fill the slots up to `last`."""
+        cdef int i
+        for i in range(last):
+            (<Operation>self.steps[i]).forward(p)
+
+    cdef void backward(self, Pass* p, int last) noexcept nogil:
+        """Carry the innovations of the outputs up to `last` to every slot that has room."""
+        cdef int i, source
+        for i in range(last):
+            p.slots[i].reached = False
+        for i in range(last - 1, -1, -1):
+            source = (<Operation>self.steps[i]).source
+            if p.slots[source].innovation != NULL:
+                (<Operation>self.steps[i]).backward(p)
+                p.slots[source].reached = True
+
+    cdef void tangent(self, Pass* p) noexcept nogil:
+        cdef int i
+        for i in range(self.output):
+            (<Operation>self.steps[i]).tangent(p)
+
+    cdef void propagate(self, Pass* p) noexcept nogil:
+        cdef int i
+        for i in range(self.output):
+            (<Operation>self.steps[i]).propagate(p)

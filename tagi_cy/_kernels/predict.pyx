@@ -1,0 +1,103 @@
+"""Predictions at known inputs, in blocks of rows that are spread over the threads."""
+
+cimport numpy as cnp
+
+from tagi_cy._kernels.arrays cimport Table, copy_rows, from_row, read, slot_table, table_of, write
+from tagi_cy._kernels.noise cimport Level, relative_noise
+from tagi_cy._kernels.plan cimport Plan
+from tagi_cy._kernels.state cimport Pass, Slot
+from tagi_cy._kernels.table cimport Rule, count_blocks
+from tagi_cy._kernels.team cimport Team, Watch, run
+from tagi_cy._kernels.workspace cimport (
+    VARIANCES, Workspace, block_rows, borrow, give_back, lanes_for,
+)
+
+cnp.import_array()
+
+cdef struct Job:
+    void* plan
+    Pass* lanes
+    Py_ssize_t n, block
+    Table x, mean, var, noise
+    Level* levels
+    bint failed
+
+
+cdef bint write_noise(const Job* job, Pass* p, Py_ssize_t first) noexcept nogil:
+    cdef int index = (<Plan>job.plan).noise_output
+    cdef Slot* shape = &p.slots[index]
+    cdef Py_ssize_t i, j
+    cdef double noise, total = 0
+    for i in range(p.rows):
+        for j in range((<Plan>job.plan).n_outputs):
+            noise = job.levels[j].mean
+            if index:
+                noise *= relative_noise(read(slot_table(p, index, shape.mean), i, j),
+                                        read(slot_table(p, index, shape.var), i, j))
+                total += noise
+            write(job.noise, first + i, j, noise)
+    return total == total
+
+
+cdef void predict_task(void* job_, Py_ssize_t index, int thread) noexcept nogil:
+    cdef Job* job = <Job*>job_
+    cdef Pass* p = &job.lanes[thread]
+    cdef int output = (<Plan>job.plan).output
+    cdef Slot* slot = &p.slots[output]
+    cdef Py_ssize_t first = index * job.block
+    p.rows = min(job.block, job.n - first)
+    cdef bint finite = copy_rows(
+        job.x, first, NULL, slot_table(p, 0, p.slots[0].mean), p.rows, p.slots[0].width
+    )
+    (<Plan>job.plan).forward(p, output if slot.var == NULL else (<Plan>job.plan).n_steps)
+    finite &= copy_rows(
+        slot_table(p, output, slot.mean), 0, NULL, from_row(job.mean, first), p.rows, slot.width
+    )
+    if slot.var != NULL:
+        finite &= write_noise(job, p, first) & copy_rows(
+            slot_table(p, output, slot.var), 0, NULL, from_row(job.var, first), p.rows, slot.width
+        )
+    if not finite:
+        job.failed = True
+
+
+def predict(Plan plan, Rule rule, cnp.ndarray x, cnp.ndarray levels, bint flat, int n_threads):
+    """(mean, epistemic variance, noise variance), or None if a number in or out is not finite.
+
+    Without noise `levels`, only the plain network at its mean parameters: (mean,).
+    """
+    cdef cnp.npy_intp shape[2]
+    cdef int kind = cnp.NPY_FLOAT32 if plan.kernels.itemsize == 4 else cnp.NPY_FLOAT64
+    cdef bint uncertain = levels is not None
+    cdef Job job
+    job.plan = <void*>plan
+    job.n = shape[0] = cnp.PyArray_DIM(x, 0)
+    shape[1] = plan.n_outputs
+    job.failed = False
+    job.x = table_of(x)
+    mean = cnp.PyArray_EMPTY(2 - flat, shape, kind, 0)
+    job.mean = table_of(mean)
+    if uncertain:
+        var = cnp.PyArray_EMPTY(2 - flat, shape, kind, 0)
+        noise = cnp.PyArray_EMPTY(2 - flat, shape, kind, 0)
+        job.var, job.noise = table_of(var), table_of(noise)
+        job.levels = <Level*>cnp.PyArray_DATA(levels)
+    job.block = block_rows(plan, job.n)
+
+    cdef Py_ssize_t n_blocks = count_blocks(job.n, job.block)
+    cdef int n_lanes = lanes_for(n_threads, n_blocks, job.block * plan.work)
+    cdef Workspace workspace = borrow(plan, job.block, VARIANCES if uncertain else 0, n_lanes)
+    cdef Watch watch = Watch()
+    cdef Team team = watch.begin(n_threads, None)
+    job.lanes = workspace.lanes
+    workspace.begin(team, rule)
+    team.n_threads = n_lanes
+    with nogil:
+        if uncertain:
+            plan.square_weights(job.lanes, False)
+        run(&team, predict_task, &job, n_blocks, job.n * plan.work)
+    watch.end()
+    if job.failed:
+        return None
+    give_back(plan, workspace)
+    return (mean, var, noise) if uncertain else (mean,)

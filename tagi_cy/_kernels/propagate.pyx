@@ -1,0 +1,176 @@
+"""Gaussian inputs through a float64 plan, with diagonal or full covariance."""
+
+cimport numpy as cnp
+from libc.math cimport isfinite
+from libc.string cimport memset
+
+from tagi_cy._kernels.arrays cimport Table, copy_rows, from_row, read, slot_table, table_of, write
+from tagi_cy._kernels.plan cimport Plan
+from tagi_cy._kernels.state cimport DIAGONAL, WHOLE, Pass, Slot
+from tagi_cy._kernels.table cimport EXACT, Rule, count_blocks, matrix
+from tagi_cy._kernels.team cimport Team, Watch, run
+from tagi_cy._kernels.workspace cimport (
+    COVARIANCE, INPUT_COVARIANCE, JACOBIAN, UNCERTAIN_INPUTS, VARIANCES, Workspace, block_rows,
+    borrow, give_back, lanes_for, size_of,
+)
+
+cnp.import_array()
+
+cdef struct Stack:
+    # A matrix for each point.
+    Table first
+    Py_ssize_t step
+
+cdef struct Job:
+    void* plan
+    Pass* lanes
+    Py_ssize_t n, block
+    Table mean_in, var_in, mean, var
+    Stack cov_in, cov, gain
+    bint failed
+
+cdef struct Shape:
+    Py_ssize_t block
+    int n_lanes, uses
+    double work  # of one point
+
+
+cdef Stack stack_of(cnp.ndarray array) noexcept:
+    if array is None:
+        return Stack(Table(matrix(NULL, 0, 0), 8), 0)
+    cdef cnp.npy_intp* strides = cnp.PyArray_STRIDES(array)
+    return Stack(Table(matrix(cnp.PyArray_BYTES(array), strides[1], strides[2]), 8), strides[0])
+
+
+cdef inline Table of_point(Stack stack, Py_ssize_t point) noexcept nogil:
+    cdef Table table = stack.first
+    table.cells.data += point * stack.step
+    return table
+
+
+cdef void full_point(Plan plan, const Job* job, Pass* p, Py_ssize_t point) noexcept nogil:
+    cdef Table lower = Table(p.covariance.matrix, 8), cov = of_point(job.cov, point)
+    cdef Table var = slot_table(p, plan.output, p.slots[plan.output].var)
+    cdef Py_ssize_t i, j
+    cdef double value
+    p.covariance.form = DIAGONAL
+    if job.cov_in.first.cells.data != NULL:
+        p.covariance.form = WHOLE
+        copy_rows(of_point(job.cov_in, point), 0, NULL, lower, plan.n_inputs, plan.n_inputs)
+    plan.propagate(p)
+    for i in range(plan.n_outputs):
+        write(cov, i, i, read(var, p.covariance.row, i))
+        for j in range(i):
+            value = 0 if p.covariance.form == DIAGONAL else read(lower, i, j)
+            write(cov, i, j, value)
+            write(cov, j, i, value)
+
+
+cdef bint chain_gains(Plan plan, const Job* job, Pass* p, Py_ssize_t first) noexcept nogil:
+    """The product G of all weights and gains, so that cov(x, y) = cov(x) G. It takes one sweep
+    for each output, or one for each input if they are fewer."""
+    cdef bint backwards = plan.n_outputs <= plan.n_inputs
+    cdef int start = plan.output if backwards else 0, end = plan.output - start
+    cdef Table seeds = slot_table(p, start, p.slots[start].innovation)
+    cdef Table result = slot_table(p, end, p.slots[end].innovation)
+    cdef Py_ssize_t i, j, k
+    cdef double value, total = 0
+    for k in range(p.slots[start].width):
+        memset(seeds.cells.data, 0, p.rows * seeds.cells.row_step)
+        for i in range(p.rows):
+            write(seeds, i, k, 1)
+        if backwards:
+            plan.backward(p, plan.output)
+        else:
+            plan.tangent(p)
+        for i in range(p.rows):
+            for j in range(p.slots[end].width):
+                value = read(result, i, j)
+                total += 0 * value
+                write(of_point(job.gain, first + i), j if backwards else k, k if backwards else j,
+                      value)
+    return isfinite(total)
+
+
+cdef void propagate_task(void* job_, Py_ssize_t index, int thread) noexcept nogil:
+    cdef Job* job = <Job*>job_
+    cdef Pass* p = &job.lanes[thread]
+    cdef int output = (<Plan>job.plan).output
+    cdef Slot* inputs = &p.slots[0]
+    cdef Slot* outputs = &p.slots[output]
+    cdef Py_ssize_t first = index * job.block, i
+    p.rows = min(job.block, job.n - first)
+    copy_rows(job.mean_in, first, NULL, slot_table(p, 0, inputs.mean), p.rows, inputs.width)
+    copy_rows(job.var_in, first, NULL, slot_table(p, 0, inputs.var), p.rows, inputs.width)
+    if job.cov.first.cells.data == NULL:
+        (<Plan>job.plan).forward(p, output)
+    else:
+        for i in range(p.rows):
+            p.covariance.row = i
+            full_point(<Plan>job.plan, job, p, first + i)
+    if not (
+        copy_rows(slot_table(p, output, outputs.mean), 0, NULL, from_row(job.mean, first), p.rows,
+                  outputs.width)
+        and copy_rows(slot_table(p, output, outputs.var), 0, NULL, from_row(job.var, first),
+                      p.rows, outputs.width)
+        and chain_gains(<Plan>job.plan, job, p, first)
+    ):
+        job.failed = True
+
+
+cdef Shape shape_for(
+    Plan plan, Rule rule, Py_ssize_t n, bint full, bint whole_input, int n_threads
+) noexcept:
+    cdef Shape shape
+    shape.uses = VARIANCES | UNCERTAIN_INPUTS | JACOBIAN
+    shape.work = plan.work * (1 + min(plan.n_inputs, plan.n_outputs) / 3.0)
+    shape.block = block_rows(plan, n)
+    if full:
+        shape.uses |= COVARIANCE | (INPUT_COVARIANCE if whole_input else 0)
+        shape.work += plan.full_work * (3 if rule == EXACT else 1)
+        shape.block = max(1, min(shape.block, <Py_ssize_t>(4e6 / shape.work)))
+    shape.n_lanes = lanes_for(n_threads, count_blocks(n, shape.block), shape.block * shape.work)
+    return shape
+
+
+def scratch_bytes(Plan plan, Rule rule, Py_ssize_t n, bint full, bint whole_input, int n_threads):
+    cdef Shape shape = shape_for(plan, rule, n, full, whole_input, n_threads)
+    return size_of(plan, shape.block, shape.uses, shape.n_lanes)
+
+
+def propagate(
+    Plan plan, Rule rule, cnp.ndarray parameter_var, cnp.ndarray mean_in, cnp.ndarray var_in,
+    cnp.ndarray cov_in, cnp.ndarray mean, cnp.ndarray var, cnp.ndarray cov, cnp.ndarray gain,
+    int n_threads,
+):
+    """Fill mean and var (n, Y), cov (n, Y, Y) and gain (n, X, Y); say if all are finite.
+
+    Without `cov` the mode is diagonal. Without `cov_in` the inputs are independent.
+    """
+    cdef Job job
+    job.plan = <void*>plan
+    job.n = len(mean_in)
+    job.mean_in, job.var_in = table_of(mean_in), table_of(var_in)
+    job.mean, job.var = table_of(mean), table_of(var)
+    job.cov_in, job.cov, job.gain = stack_of(cov_in), stack_of(cov), stack_of(gain)
+    job.failed = False
+
+    cdef bint full = cov is not None
+    cdef Shape shape = shape_for(plan, rule, job.n, full, cov_in is not None, n_threads)
+    cdef Workspace workspace = borrow(plan, shape.block, shape.uses, shape.n_lanes)
+    cdef int i
+    for i in range(shape.n_lanes):
+        workspace.lanes[i].var = cnp.PyArray_BYTES(parameter_var)
+    job.lanes, job.block = workspace.lanes, shape.block
+    cdef Watch watch = Watch()
+    cdef Team team = watch.begin(n_threads, None)
+    workspace.begin(team, rule)
+    team.n_threads = shape.n_lanes
+    with nogil:
+        if not full:
+            plan.square_weights(job.lanes, True)
+        run(&team, propagate_task, &job, count_blocks(job.n, job.block), job.n * shape.work)
+    watch.end()
+    if not job.failed:
+        give_back(plan, workspace)
+    return not job.failed

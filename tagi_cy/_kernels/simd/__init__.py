@@ -1,0 +1,1 @@
+"""The vectorised loops: one source, compiled once per instruction set."""

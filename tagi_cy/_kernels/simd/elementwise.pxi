@@ -1,0 +1,87 @@
+# Loops over whole padded arrays: squares, gains and the parameter update.
+
+
+cdef void squares(
+    Py_ssize_t n, real* mean, real* var, real* square, real* second
+) noexcept nogil:
+    """square = mean², and second = mean² + var where there is a variance."""
+    cdef Py_ssize_t i
+    cdef real value
+    if var == NULL:
+        for i in range(n):
+            square[i] = mean[i] * mean[i]
+    else:
+        for i in range(n):
+            value = mean[i] * mean[i]
+            second[i] = value + var[i]
+            square[i] = value
+
+
+cdef void scale(
+    Py_ssize_t n, real* gain, int power, real* x, real* out, bint add
+) noexcept nogil:
+    """out = gain^power x, for a power of 1 or 2, or that added to out."""
+    cdef Py_ssize_t i
+    if add:
+        for i in range(n):
+            out[i] += x[i] * gain[i] * (gain[i] if power == 2 else <real>1)
+    else:
+        for i in range(n):
+            out[i] = x[i] * gain[i] * (gain[i] if power == 2 else <real>1)
+
+
+cdef inline real largest_product(Py_ssize_t n, real* a, real* b) noexcept nogil:
+    """max(a b) of non-negative arrays. Such numbers order as their bits do, with NaN on top,
+    and a maximum of integers vectorises."""
+    cdef uint32_t bits32, top32 = 0
+    cdef uint64_t bits64, top64 = 0
+    cdef Py_ssize_t i
+    cdef real value
+    for i in range(n):
+        value = magnitude(a[i] * b[i])
+        if real is float:
+            memcpy(&bits32, &value, 4)
+            top32 = max(top32, bits32)
+        else:
+            memcpy(&bits64, &value, 8)
+            top64 = max(top64, bits64)
+    memcpy(&value, <void*>&top32 if real is float else <void*>&top64, sizeof(real))
+    return value
+
+
+cdef inline double weighted_square(Py_ssize_t n, vector* weight, vector* x) noexcept nogil:
+    cdef vector total
+    cdef Py_ssize_t i
+    set_zero(&total)
+    for i in range(n):
+        total = total + weight[i] * x[i] * x[i]
+    return add_lanes(&total)
+
+
+cdef void measure(
+    Py_ssize_t n, real* var, real* gradient, real* curvature, StepSize* size
+) noexcept nogil:
+    if real is float:
+        size.length = weighted_square(n * 4 // sizeof(floats), <floats*>var, <floats*>gradient)
+    else:
+        size.length = weighted_square(n * 8 // sizeof(doubles), <doubles*>var, <doubles*>gradient)
+    size.shrink = largest_product(n, var, curvature)
+
+
+cdef void update(
+    Py_ssize_t n, real* mean, real* var, real* gradient, real* curvature, double damping
+) noexcept nogil:
+    """Equation 5. With U = var · curvature, the variance falls to var (1 − U) up to U = ½ and
+    to var/(4U) beyond; past U = 1 the mean takes Newton's step, gradient/curvature."""
+    cdef real floor = 1e-30 if real is float else 1e-250
+    cdef real v, u, inverse
+    cdef Py_ssize_t i
+    for i in range(n):
+        v = var[i]
+        u = v * curvature[i]
+        inverse = <real>1 / larger(u, <real>0.5)
+        mean[i] += <real>damping * smaller(inverse, <real>1) * (v * gradient[i])
+        # A variance of zero stays zero; no other may underflow to it.
+        var[i] = larger(
+            v * (<real>1 - u if u <= <real>0.5 else <real>0.25 * inverse), smaller(v, floor)
+        )

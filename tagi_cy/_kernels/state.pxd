@@ -1,0 +1,66 @@
+# What a pass through a network reads and writes. The caller owns all of it.
+
+from tagi_cy._kernels.table cimport Kernels, Matrix, PairBlock, Rule, matrix
+from tagi_cy._kernels.team cimport Team
+
+cdef struct Slot:
+    # The units between two operations, one row a sample. Arrays that a pass has no use for
+    # are NULL; without `var` the units are known exactly.
+    Py_ssize_t width
+    Py_ssize_t row_step
+    char* mean
+    char* var
+    char* square      # mean²
+    char* second      # mean² + var
+    char* gain        # of the activation that wrote this slot
+    char* innovation  # (posterior mean − mean)/var
+    char* precision   # (var − posterior var)/var²
+    bint reached      # whether this backward sweep has written the two above
+
+cdef enum Form:
+    DIAGONAL  # the variances in the slot are all there is
+    WHOLE     # both triangles
+    LOWER     # the strict lower triangle, with the variances in the slot
+
+cdef struct Covariance:
+    # The full covariance of one row of the latest slot, and scratch for moving it on.
+    Py_ssize_t row
+    Form form
+    Matrix matrix
+    char* half_product
+    PairBlock* blocks
+
+cdef struct Pass:
+    const Kernels* kernels
+    Team team
+    Rule rule
+    Py_ssize_t rows
+    Slot* slots
+    Covariance covariance
+    # Flat vectors, all in the layout of the parameters.
+    char* mean
+    char* var
+    char* mean_square
+    char* gradient   # Σ innovation · input, over the batch
+    char* curvature  # Σ precision · input², over the batch
+    bint continues   # whether the two sums already hold earlier rows of this batch
+
+cdef struct Affine:
+    # Where a layer's parameters lie in the flat vectors, in bytes. `weights` is (in, out).
+    Py_ssize_t weights, in_step, out_step, biases
+
+
+cdef inline Matrix rows_of(const Pass* p, const Slot* slot, char* array) noexcept nogil:
+    return matrix(array, slot.row_step, p.kernels.itemsize)
+
+
+cdef inline Matrix weights_in(Affine layer, char* vector) noexcept nogil:
+    return matrix(vector + layer.weights, layer.in_step, layer.out_step)
+
+
+cdef inline Matrix biases_in(const Pass* p, Affine layer, char* vector) noexcept nogil:
+    return matrix(vector + layer.biases, 0, p.kernels.itemsize)
+
+
+cdef inline Matrix nothing() noexcept nogil:
+    return matrix(NULL, 0, 0)

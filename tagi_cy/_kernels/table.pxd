@@ -1,0 +1,116 @@
+# The table of vectorised loops. Each instruction set fills one per precision; everything
+# outside simd/ calls through it and so is written once, with addresses and steps in bytes.
+#
+# Every array that reaches these loops has its rows padded to ROW_BYTES, so no loop has a
+# remainder. Padding holds finite numbers, and in parameters it holds zeros.
+
+cdef enum:
+    ROW_BYTES = 64
+    # The pair covariance works on blocks of this many units,
+    PAIR_BLOCK = 32
+    # with at most this many terms of its series.
+    MAX_TERMS = 64
+
+cdef enum Family:
+    RECTIFIER = 0  # max(z, 0) + slope min(z, 0)
+    GELU = 1
+
+cdef enum Rule:
+    LINEAR = 0
+    LAMBDA = 1
+    EXACT = 2
+
+cdef struct Function:
+    Family family
+    double slope
+
+cdef struct Matrix:
+    char* data
+    Py_ssize_t row_step
+    Py_ssize_t column_step
+
+cdef struct Product:
+    # c = start + a b, of shapes (m, n) = (m, n) + (m, k) (k, n). Rows of c and start are
+    # contiguous; start may be c itself, one row with a row_step of 0, or NULL for zero.
+    # Unless the rows of b are contiguous, its columns are, and are padded with zeros.
+    Py_ssize_t m, n, k
+    Matrix a, b, c, start
+
+cdef struct StepSize:
+    double length  # Σ var · gradient²: the undamped step's squared length, in prior stds
+    double shrink  # the largest var · curvature; NaN or infinite after an overflow
+
+cdef struct PairBlock:
+    # What the pair covariance needs to know of each unit in a block.
+    double series[MAX_TERMS][PAIR_BLOCK]
+    double scale[PAIR_BLOCK]
+    double inverse_scale[PAIR_BLOCK]
+    double score[PAIR_BLOCK]
+    double cdf[PAIR_BLOCK]
+    double pdf[PAIR_BLOCK]
+    double std_out[PAIR_BLOCK]
+
+# Loops whose arrays are float* in one table and double* in the other.
+ctypedef void (*Squares)(
+    Py_ssize_t n, void* mean, void* var, void* square, void* second
+) noexcept nogil
+ctypedef void (*Scale)(
+    Py_ssize_t n, void* gain, int power, void* x, void* out, bint add
+) noexcept nogil
+ctypedef void (*Activate)(
+    Function f, Rule rule, Py_ssize_t n, void* mean, void* var, void* mean_out, void* var_out,
+    void* gain,
+) noexcept nogil
+ctypedef void (*Measure)(
+    Py_ssize_t n, void* var, void* gradient, void* curvature, StepSize* size
+) noexcept nogil
+ctypedef void (*Update)(
+    Py_ssize_t n, void* mean, void* var, void* gradient, void* curvature, double damping
+) noexcept nogil
+
+cdef struct Kernels:
+    Py_ssize_t itemsize
+    void (*product)(const Product* p) noexcept nogil
+    Squares squares
+    Scale scale
+    Activate activate
+    Measure measure
+    Update update
+    # Full covariance, in float64 whatever the table.
+    void (*describe_pairs)(
+        Function f, const double* mean, const double* var, const double* var_out, PairBlock* block
+    ) noexcept nogil
+    void (*exact_pairs)(
+        Function f, const PairBlock* blocks, Matrix cov, Py_ssize_t first, Py_ssize_t n
+    ) noexcept nogil
+    void (*scaled_pairs)(
+        const double* gain, Matrix cov, Py_ssize_t first, Py_ssize_t n
+    ) noexcept nogil
+
+
+cdef inline Matrix matrix(char* data, Py_ssize_t row_step, Py_ssize_t column_step) noexcept nogil:
+    cdef Matrix result
+    result.data = data
+    result.row_step = row_step
+    result.column_step = column_step
+    return result
+
+
+cdef inline char* address(Matrix a, Py_ssize_t row, Py_ssize_t column) noexcept nogil:
+    return a.data + row * a.row_step + column * a.column_step
+
+
+cdef inline Matrix corner(Matrix a, Py_ssize_t row, Py_ssize_t column) noexcept nogil:
+    return matrix(address(a, row, column), a.row_step, a.column_step)
+
+
+cdef inline Matrix transposed(Matrix a) noexcept nogil:
+    return matrix(a.data, a.column_step, a.row_step)
+
+
+cdef inline Py_ssize_t count_blocks(Py_ssize_t n, Py_ssize_t block) noexcept nogil:
+    return (n + block - 1) // block
+
+
+cdef inline Py_ssize_t round_up(Py_ssize_t n, Py_ssize_t block) noexcept nogil:
+    return count_blocks(n, block) * block

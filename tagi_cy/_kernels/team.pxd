@@ -1,0 +1,36 @@
+from libc.stdint cimport uint64_t
+
+cdef struct Vigil:
+    bint stop         # set by the calling thread, read by all
+    double unchecked  # work done since Python was last asked about signals
+    Py_ssize_t done   # what the progress callback is told
+    uint64_t host_mode
+    void* watch
+
+cdef struct Team:
+    int n_threads
+    bint leads  # whether this is the thread that Python called
+    Vigil* vigil
+
+ctypedef void (*Task)(void* job, Py_ssize_t index, int thread) noexcept nogil
+
+
+cdef class Watch:
+    cdef Vigil vigil
+    cdef object progress
+    cdef object error
+
+    cdef Team begin(self, int n_threads, object progress) noexcept
+    cdef int end(self) except -1
+
+
+cdef void run(const Team* team, Task task, void* job, Py_ssize_t n, double work) noexcept nogil
+cdef void finish(const Team* team, Task task, void* job, Py_ssize_t n, double work) noexcept nogil
+
+
+cdef inline Team member(const Team* team, int thread) noexcept nogil:
+    """The team of one that a task uses for loops of its own."""
+    cdef Team alone = team[0]
+    alone.n_threads = 1
+    alone.leads = team.leads and thread == 0
+    return alone

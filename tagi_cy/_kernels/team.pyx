@@ -1,0 +1,146 @@
+"""Every parallel loop goes through `run`, which also keeps long calls interruptible.
+
+A loop's tasks depend on shapes alone and write to separate memory, so neither the number of
+threads nor their timing changes a bit of the result. Work is counted in float32 operations.
+"""
+
+cimport cython
+from cpython.exc cimport PyErr_CheckSignals
+from cython.parallel cimport parallel, prange, threadid
+
+cdef extern from *:
+    """
+    #ifdef _OPENMP
+        #include <omp.h>
+        #define HAS_OPENMP 1
+    #else
+        #define HAS_OPENMP 0
+        #define omp_get_max_threads() 1
+    #endif
+    /* The kernels' floating-point mode: round to nearest, no traps, denormals flushed. */
+    #if defined(__x86_64__) || defined(_M_X64)
+        #include <xmmintrin.h>
+        #define KERNEL_MODE 0x9FC0
+        #define get_mode() _mm_getcsr()
+        #define set_mode(mode) _mm_setcsr((unsigned int)(mode))
+    #elif defined(__aarch64__)
+        #define KERNEL_MODE (1 << 24)
+        #define get_mode() ({ uint64_t m; __asm__ volatile("mrs %0, fpcr" : "=r"(m)); m; })
+        #define set_mode(mode) __asm__ volatile("msr fpcr, %0" : : "r"((uint64_t)(mode)))
+    #else
+        #define KERNEL_MODE 0
+        #define get_mode() 0
+        #define set_mode(mode) (void)(mode)
+    #endif
+    """
+    bint HAS_OPENMP
+    uint64_t KERNEL_MODE
+    int omp_get_max_threads() nogil
+    uint64_t get_mode() nogil
+    void set_mode(uint64_t mode) nogil
+
+cdef double THREAD_WORK = 4e5  # the least that repays waking one more thread
+cdef double LONG_TASK = 2e6    # from here on, balance matters more than a warm cache
+cdef double CHECK_WORK = 1e9   # between two looks at Python's signals
+
+has_openmp = HAS_OPENMP
+threaded_work = 2 * THREAD_WORK
+
+
+def openmp_threads():
+    """OpenMP's own limit, which OMP_NUM_THREADS and threadpoolctl set."""
+    return omp_get_max_threads()
+
+
+@cython.final
+cdef class Watch:
+    """Brackets one call into the kernels, and carries an interrupt out of it."""
+
+    cdef Team begin(self, int n_threads, object progress) noexcept:
+        cdef Team team
+        self.progress = progress
+        self.vigil.watch = <void*>self
+        self.vigil.host_mode = get_mode()
+        set_mode(KERNEL_MODE)
+        team.n_threads = n_threads
+        team.leads = True
+        team.vigil = &self.vigil
+        return team
+
+    cdef int end(self) except -1:
+        set_mode(self.vigil.host_mode)
+        error, self.error = self.error, None
+        if error is not None:
+            raise error
+        return 0
+
+
+cdef void check_in(Vigil* vigil) noexcept with gil:
+    cdef Watch watch = <Watch>vigil.watch
+    set_mode(vigil.host_mode)
+    try:
+        PyErr_CheckSignals()
+        if watch.progress is not None:
+            watch.progress(vigil.done)
+    except BaseException as error:
+        watch.error = error
+        vigil.stop = True
+    set_mode(KERNEL_MODE)
+
+
+cdef inline void run_task(
+    const Team* team, Task task, void* job, Py_ssize_t index, int thread, double work
+) noexcept nogil:
+    if team.vigil.stop:
+        return
+    task(job, index, thread)
+    if team.leads and thread == 0:
+        team.vigil.unchecked += work
+        if team.vigil.unchecked > CHECK_WORK and not team.vigil.stop:
+            team.vigil.unchecked = 0
+            check_in(team.vigil)
+
+
+cdef inline int threads_for(const Team* team, Py_ssize_t n_tasks, double work) noexcept nogil:
+    cdef Py_ssize_t most = min(team.n_threads, n_tasks)
+    if most > 1 and work < most * THREAD_WORK:
+        most = <Py_ssize_t>(work / THREAD_WORK)
+    return <int>max(most, 1)
+
+
+cdef void run_parallel(
+    const Team* team, Task task, void* job, Py_ssize_t n, double work, int n_threads
+) noexcept nogil:
+    cdef Py_ssize_t index, chunk = <Py_ssize_t>(LONG_TASK / work) + 1
+    cdef uint64_t mode = 0
+    with parallel(num_threads=n_threads):
+        mode = get_mode()
+        set_mode(KERNEL_MODE)
+        if n > 2 * n_threads * chunk:
+            for index in prange(n, schedule="dynamic", chunksize=chunk):
+                run_task(team, task, job, index, threadid(), work)
+        else:
+            for index in prange(n, schedule="static"):
+                run_task(team, task, job, index, threadid(), work)
+        set_mode(mode)
+
+
+cdef void run(const Team* team, Task task, void* job, Py_ssize_t n, double work) noexcept nogil:
+    """Call task(job, index, thread) for each index below n, unless interrupted."""
+    cdef int n_threads = threads_for(team, n, work)
+    cdef Py_ssize_t index
+    if n > 1:
+        work /= n
+    if n_threads > 1:
+        run_parallel(team, task, job, n, work, n_threads)
+    else:
+        for index in range(n):
+            # The fixed part stands for the overhead, which is all of a tiny task's time.
+            run_task(team, task, job, index, 0, work + 1e4)
+
+
+cdef void finish(const Team* team, Task task, void* job, Py_ssize_t n, double work) noexcept nogil:
+    """Like `run`, for a loop that must not be left half done."""
+    cdef Team deaf = team[0]
+    deaf.leads = False
+    run(&deaf, task, job, n, work)

@@ -1,0 +1,29 @@
+from tagi_cy._kernels.plan cimport Plan
+from tagi_cy._kernels.state cimport Pass
+from tagi_cy._kernels.table cimport Rule
+from tagi_cy._kernels.team cimport Team
+
+# What a workspace has room for, beyond means and gains.
+cdef enum:
+    VARIANCES = 1
+    UNCERTAIN_INPUTS = 2
+    TRAINING = 4
+    JACOBIAN = 8
+    COVARIANCE = 16
+    INPUT_COVARIANCE = 32
+
+
+cdef class Workspace:
+    cdef object memory
+    cdef Py_ssize_t rows
+    cdef int uses, n_lanes
+    cdef Pass* lanes
+
+    cdef void begin(self, Team team, Rule rule) noexcept
+
+
+cdef Py_ssize_t size_of(Plan plan, Py_ssize_t rows, int uses, int n_lanes) except -1
+cdef Workspace borrow(Plan plan, Py_ssize_t rows, int uses, int n_lanes)
+cdef void give_back(Plan plan, Workspace workspace) noexcept
+cdef Py_ssize_t block_rows(Plan plan, Py_ssize_t n) noexcept
+cdef int lanes_for(int n_threads, Py_ssize_t n_blocks, double block_work) noexcept

@@ -1,0 +1,69 @@
+"""The cores and memory that this process may use."""
+
+import functools
+import math
+import os
+import sys
+from pathlib import Path
+
+CGROUP_ROOT = Path("/sys/fs/cgroup")
+CGROUP_MEMBERSHIP = Path("/proc/self/cgroup")
+
+
+def _numbers(path: Path) -> list[float]:
+    """The numbers in a control file; none if it is absent or sets no limit."""
+    try:
+        return [value for word in path.read_text().split() if (value := float(word)) > 0]
+    except (OSError, ValueError):
+        return []
+
+
+def _cgroups(controller: str) -> list[Path]:
+    """This process's control groups and their ancestors, whose limits all apply."""
+    if not CGROUP_MEMBERSHIP.exists():
+        return []
+    folders = []
+    for line in CGROUP_MEMBERSHIP.read_text().splitlines():
+        _, controllers, name = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            group = Path(name.lstrip("/"))
+            mount = CGROUP_ROOT / controller if controllers else CGROUP_ROOT
+            folders += [mount / folder for folder in (group, *group.parents)]
+    return folders
+
+
+@functools.cache
+def cpu_quota() -> float:
+    """The tightest cgroup quota, in cores."""
+    quota = math.inf
+    for group in _cgroups("cpu"):
+        version_1 = _numbers(group / "cpu.cfs_quota_us") + _numbers(group / "cpu.cfs_period_us")
+        for pair in _numbers(group / "cpu.max"), version_1:
+            if len(pair) == 2:
+                quota = min(quota, pair[0] / pair[1])
+    return quota
+
+
+def usable_cores() -> int:
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    return math.ceil(min(cores, cpu_quota()))
+
+
+@functools.cache
+def memory_limit() -> float:
+    """Physical memory in bytes, or the tightest cgroup limit."""
+    if sys.platform == "win32":
+        return math.inf  # Windows does not overcommit: the allocation itself fails at once.
+    limits = [float(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))]
+    for group in _cgroups("memory"):
+        limits += _numbers(group / "memory.max") + _numbers(group / "memory.limit_in_bytes")
+    return min(limits)
+
+
+def require_memory(size: float, what: str, advice: str) -> None:
+    """Refuse an allocation that the system would grant, and later kill the process for."""
+    if size > memory_limit():
+        raise MemoryError(
+            f"{what} would need {size / 1e9:,.1f} GB, but this process can use "
+            f"{memory_limit() / 1e9:,.1f} GB. {advice}"
+        )

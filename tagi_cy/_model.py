@@ -1,0 +1,73 @@
+"""What all models share: their columns, and one state for saving, pickling and copying."""
+
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any, Self
+
+from numpy.typing import ArrayLike
+
+from tagi_cy._archive import write_archive
+from tagi_cy._results import Prediction
+from tagi_cy._runs import Columns
+from tagi_cy._types import Array, Names, State
+from tagi_cy._validation import whole_number
+
+
+class Model(ABC):
+    """Code that works on any model uses these members and never asks for its kind."""
+
+    def __init__(self, seed: int, n_threads: int | None) -> None:
+        self._seed = whole_number(seed, "seed", least=0, most=2**64 - 1)
+        self.n_threads = n_threads
+        self._columns = Columns()
+        self.n_skipped = 0
+
+    @abstractmethod
+    def predict(self, x: ArrayLike) -> Prediction: ...
+
+    @abstractmethod
+    def draw(self, seed: int) -> Callable[[ArrayLike], Array]:
+        """One function from the posterior, which can be called again at new points."""
+
+    @abstractmethod
+    def _state(self) -> State: ...
+
+    @classmethod
+    @abstractmethod
+    def _from_state(cls, state: State) -> Self: ...
+
+    @property
+    def seed(self) -> int:
+        return self._seed
+
+    @property
+    def n_threads(self) -> int | None:
+        """The most threads to use; None follows the process's limits. It changes no result."""
+        return self._n_threads
+
+    @n_threads.setter
+    def n_threads(self, count: int | None) -> None:
+        self._n_threads = None if count is None else whole_number(count, "n_threads", most=1024)
+
+    @property
+    def input_names(self) -> Names:
+        """The columns of the data frame that the model was trained on, if any."""
+        return self._columns.input_names
+
+    @property
+    def output_names(self) -> Names:
+        return self._columns.output_names
+
+    @property
+    def bounds(self) -> Array | None:
+        """(2, X): the least and greatest value of each input in training."""
+        return None if self._columns.bounds is None else self._columns.bounds.copy()
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the whole model to one file, which `tagi_cy.load` opens."""
+        write_archive(path, type(self).__name__, self._state())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A file moves between machines and so has no thread count; a copy keeps it.
+        return type(self)._from_state, (self._state(),), {"_n_threads": self._n_threads}

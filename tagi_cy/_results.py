@@ -1,0 +1,90 @@
+"""What predictions and propagations return."""
+
+import functools
+from statistics import NormalDist
+
+import numpy as np
+
+from tagi_cy._limits import require_memory
+from tagi_cy._types import Array
+
+
+def _diagonal_matrices(var: Array) -> Array:
+    n, width = var.shape
+    require_memory(var.nbytes * width, f"{n:,} covariances of {width:,} outputs", "Use var.")
+    cov = np.zeros((n, width, width), var.dtype)
+    cov[:, np.arange(width), np.arange(width)] = var
+    return cov
+
+
+def _describe(result: object, *names: str) -> str:
+    lines = [
+        f"  {name}="
+        + np.array2string(getattr(result, name), precision=4, threshold=24, prefix=f"  {name}=")
+        for name in names
+    ]
+    return "\n".join([f"{type(result).__name__}(", *lines, ")"])
+
+
+class Prediction:
+    """A Gaussian for each row and output. Arrays are (n, Y), or (n,) if y was.
+
+    `epistemic_var` is the model's doubt about the function, which more data reduce.
+    `noise_var` is the scatter of observations about it, which they do not.
+    """
+
+    __slots__ = ("epistemic_var", "mean", "noise_var")
+
+    def __init__(self, mean: Array, epistemic_var: Array, noise_var: Array) -> None:
+        self.mean = mean
+        self.epistemic_var = epistemic_var
+        self.noise_var = noise_var
+
+    @property
+    def var(self) -> Array:
+        return self.epistemic_var + self.noise_var
+
+    @property
+    def std(self) -> Array:
+        return np.sqrt(self.var)
+
+    @property
+    def cov(self) -> Array:
+        """(n, Y, Y). Predictions treat outputs as independent; `propagate` correlates them."""
+        return _diagonal_matrices(self.var if self.mean.ndim == 2 else self.var[:, None])
+
+    def interval(self, level: float = 0.95) -> tuple[Array, Array]:
+        """The central interval that holds a new observation with the probability `level`."""
+        if not 0 < level < 1:
+            raise ValueError(f"level must lie between 0 and 1, such as 0.95, not {level}.")
+        half_width = -NormalDist().inv_cdf((1 - level) / 2) * self.std
+        return self.mean - half_width, self.mean + half_width
+
+    def __repr__(self) -> str:
+        return _describe(self, "mean", "std")
+
+
+class Moments:
+    """The noise-free output under Gaussian inputs.
+
+    `mean`, `var` and `std` are (n, Y), `cov` is (n, Y, Y), and `cross_cov`, between inputs and
+    outputs, is (n, X, Y).
+    """
+
+    def __init__(self, mean: Array, var: Array, cov: Array | None, cross_cov: Array) -> None:
+        self.mean = mean
+        self.var = var
+        self.cross_cov = cross_cov
+        if cov is not None:
+            self.cov = cov
+
+    @property
+    def std(self) -> Array:
+        return np.sqrt(self.var)
+
+    @functools.cached_property
+    def cov(self) -> Array:
+        return _diagonal_matrices(self.var)
+
+    def __repr__(self) -> str:
+        return _describe(self, "mean", "std")

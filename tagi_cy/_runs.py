@@ -1,0 +1,109 @@
+"""Training data, checked once for every kind of model."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tagi_cy import _validation as check
+from tagi_cy._types import Array, Indices, Names, State
+
+
+@dataclass(frozen=True)
+class Columns:
+    """What a model remembers of the tables that it was trained on."""
+
+    input_names: Names = None
+    output_names: Names = None
+    flat: bool = False  # whether y was one-dimensional
+    bounds: Array | None = None  # (2, X): the least and greatest value of each input
+
+    @classmethod
+    def from_state(cls, state: State, n_inputs: int, n_outputs: int) -> "Columns":
+        inputs, outputs = (
+            None if state[key] is None else tuple(map(str, state[key]))
+            for key in ("input_names", "output_names")
+        )
+        columns = cls(inputs, outputs, bool(state["flat"]), state["bounds"])
+        if (
+            (inputs is not None and len(inputs) != n_inputs)
+            or (outputs is not None and len(outputs) != n_outputs)
+            or (columns.flat and n_outputs != 1)
+            or (columns.bounds is not None and columns.bounds.shape != (2, n_inputs))
+        ):
+            raise ValueError("the description of the columns does not fit the model")
+        return columns
+
+
+@dataclass(frozen=True)
+class Runs:
+    """Views of the caller's arrays, with the rows that may be used."""
+
+    x: Array  # (n, X)
+    y: Array  # (n, Y)
+    noise_std: Array | None  # broadcasts to (n, Y)
+    rows: Indices | None  # None: all of them
+    columns: Columns
+
+    @property
+    def n_used(self) -> int:
+        return len(self.x if self.rows is None else self.rows)
+
+    def used(self, table: Array) -> Array:
+        """The usable rows of x, y or noise_std."""
+        return table if self.rows is None or len(table) < len(self.x) else table[self.rows]
+
+
+def _extend_bounds(bounds: Array | None, x: Array, rows: Indices | None) -> Array:
+    low, high = np.repeat([[np.inf], [-np.inf]], x.shape[1], axis=1) if bounds is None else bounds
+    for part in check.slabs(len(x if rows is None else rows), x.shape[1]):
+        block = x[part] if rows is None else x[rows[part]]
+        # NumPy reduces short rows slowly, so fold many of them into each long one.
+        if len(block) > 1024 and x.shape[1] < 64 and block.flags.c_contiguous:
+            even = len(block) // 64 * 64
+            folded = block[:even].reshape(-1, 64, x.shape[1])
+            block = np.vstack([folded.min(axis=0), folded.max(axis=0), block[even:]])
+        low, high = np.minimum(low, block.min(axis=0)), np.maximum(high, block.max(axis=0))
+    return np.array([low, high])
+
+
+def read_runs(
+    x: Any,
+    y: Any,
+    noise_std: Any,
+    skip_failed: bool,
+    known: Columns,
+    widths: tuple[int, int] | tuple[None, None] = (None, None),
+    dtype: np.dtype[Any] = check.FLOATS[0],
+) -> Runs:
+    """Check a call's data against the columns that are `known` from earlier ones."""
+    x, y = check.by_name(x, "x", known.input_names), check.by_name(y, "y", known.output_names)
+    input_names = known.input_names or check.column_names(x)
+    output_names = known.output_names or check.column_names(y)
+    y = check.as_numbers(y, "y")
+    flat = y.ndim < 2 and widths[1] in (None, 1)
+    x = check.as_floats(check.as_rows(x, "x", widths[0]), "x")
+    y = check.as_floats(check.as_rows(y, "y", widths[1]), "y")
+    if len(x) != len(y):
+        raise ValueError(f"x has {len(x)} rows but y has {len(y)}.")
+    if len(x) == 0:
+        raise ValueError("x and y have no rows.")
+    # A series that is one row has that row's label for a name, which names no column.
+    input_names = input_names if input_names and len(input_names) == x.shape[1] else None
+    output_names = output_names if output_names and len(output_names) == y.shape[1] else None
+
+    rows = check.finite_rows(x, y) if skip_failed else None
+    if rows is None:
+        advice = " Pass skip_failed=True to leave out the rows with NaN or infinity."
+        check.require_finite(x, "x", input_names, dtype, advice)
+        check.require_finite(y, "y", output_names, dtype, advice)
+    elif len(rows) == 0:
+        raise ValueError("Every row has a NaN or an infinity, so none is left to train on.")
+    if noise_std is not None:
+        noise_std = check.as_stds(noise_std, "noise_std", *y.shape, output_names)
+        if rows is not None and len(noise_std) > 1:
+            # A failed run's noise may be missing too.
+            noise_std = np.where(np.isin(np.arange(len(y)), rows)[:, None], noise_std, 0)
+        check.require_non_negative(noise_std, "noise_std")
+    bounds = _extend_bounds(known.bounds, x, rows)
+    return Runs(x, y, noise_std, rows, Columns(input_names, output_names, flat, bounds))

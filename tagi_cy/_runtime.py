@@ -1,0 +1,121 @@
+"""The instruction set and the threads that the kernels run on."""
+
+import functools
+import importlib
+import os
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import numpy as np
+import scipy
+
+from tagi_cy._kernels import cpu, team
+from tagi_cy._limits import usable_cores
+from tagi_cy._version import __version__
+
+T = TypeVar("T")
+
+
+def instruction_set() -> str:
+    """The best that the processor has, unless TAGI_CY_SIMD names another."""
+    available = cpu.instruction_sets()
+    chosen = os.environ.get("TAGI_CY_SIMD") or available[-1]
+    if chosen not in available:
+        raise ValueError(f"TAGI_CY_SIMD is {chosen!r}, but this CPU has {', '.join(available)}.")
+    return chosen
+
+
+def kernel_table(dtype: np.dtype[Any]) -> object:
+    module = importlib.import_module(f"tagi_cy._kernels.simd.{instruction_set()}")
+    return getattr(module, dtype.name)
+
+
+@functools.cache
+def _blas_libraries() -> list[Any]:
+    """Found once: the search takes milliseconds. NumPy's and SciPy's are loaded by now."""
+    from threadpoolctl import ThreadpoolController
+
+    return list(ThreadpoolController().select(user_api="blas").lib_controllers)
+
+
+class _SerialBlas:
+    """Holds BLAS to one thread, whose own pool would fight ours and change the order of sums.
+
+    The limit is process-wide, so the first call in sets it and the last one out restores it.
+    """
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.users = 0
+        self.host_limits: list[tuple[Any, int]] = []
+
+    def __enter__(self) -> None:
+        with self.lock:
+            if self.users == 0:
+                self.host_limits = [(blas, blas.num_threads) for blas in _blas_libraries()]
+                for blas, _ in self.host_limits:
+                    blas.set_num_threads(1)
+            self.users += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self.lock:
+            self.users -= 1
+            if self.users == 0:
+                self.restore()
+
+    def restore(self) -> None:
+        while self.host_limits:
+            blas, limit = self.host_limits.pop()
+            blas.set_num_threads(limit)
+
+
+serial_blas = _SerialBlas()
+_forked = False
+
+
+def _after_fork() -> None:
+    """GNU OpenMP hangs in a forked child, and the threads that held the BLAS limit are gone."""
+    global _forked
+    _forked = True
+    serial_blas.lock = threading.Lock()
+    serial_blas.users = 0
+    serial_blas.restore()
+
+
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_after_fork)
+
+
+def thread_count(requested: int | None) -> int:
+    if _forked or not team.has_openmp:
+        return 1
+    return requested or min(team.openmp_threads(), usable_cores())
+
+
+def run_kernel(kernel: Callable[..., T], work: float, n_threads: int | None, *args: Any) -> T:
+    """Call kernel(*args, threads). Work too small for threads or BLAS skips their set-up."""
+    if work < team.threaded_work:
+        return kernel(*args, 1)
+    with serial_blas:
+        return kernel(*args, thread_count(n_threads))
+
+
+def show_config() -> None:
+    """Print the instruction set, threads and BLAS that are in use."""
+    libraries = [
+        f"{blas.internal_api} {blas.version} ({getattr(blas, 'architecture', 'any processor')})"
+        for blas in _blas_libraries()
+    ]
+    rows = {
+        "tagi_cy": __version__,
+        "instruction set": f"{instruction_set()} (of {', '.join(cpu.instruction_sets())})",
+        "OpenMP": "yes" if team.has_openmp else "no",
+        "default threads": thread_count(None),
+        "BLAS": ", ".join(libraries) or "not visible to threadpoolctl",
+        "NumPy": np.__version__,
+        "SciPy": scipy.__version__,
+    }
+    for name, value in rows.items():
+        print(f"{name:<17}{value}")
