@@ -19,7 +19,12 @@ IS_X86 = sysconfig.get_platform().lower().endswith(("x86_64", "amd64"))
 GNU_FLAGS = ["-O3", "-g0", "-fno-math-errno", "-fno-trapping-math", "-fno-strict-aliasing"]
 GNU_FLAGS += ["-Wno-unused-function"]  # Cython emits converters that it never calls
 # Register tiles take their sizes as arguments, which only inlining turns into constants.
-GNU_SIMD_FLAGS = ["-DCYTHON_INLINE=inline __attribute__((always_inline))", "-fno-wrapv"]
+GNU_SIMD_FLAGS = [
+    "-DCYTHON_INLINE=inline __attribute__((always_inline))",
+    "-fno-inline-functions-called-once",
+    "-fno-tree-loop-distribute-patterns",
+    "-fno-wrapv",
+]
 AVX2 = ["-mavx2", "-mfma"]
 AVX512 = [*AVX2, "-mavx512f", "-mavx512dq", "-mavx512vl", "-mprefer-vector-width=512"]
 INSTRUCTION_SETS = {

@@ -149,7 +149,7 @@ class Network(Model):
             np.copyto(doubt, level**2, where=doubt == 0)  # a known level becomes a first guess
         else:
             std = runs.used(runs.noise_std)
-            if std.max() > np.finfo(self._dtype).max ** 0.25:
+            if std.max() > (1e18 if self._dtype == np.float32 else 1e75):
                 raise ValueError(f"noise_std of {std.max():g} is too large for {self._dtype}.")
             level[:], doubt[:] = np.einsum("ij,ij->j", std, std) / len(std), 0
         self._columns = runs.columns
@@ -194,8 +194,7 @@ class Network(Model):
     def _evaluate(
         self, plan: Plan, x: Any, noise: Array | None, columns: Columns
     ) -> tuple[Array, ...]:
-        if type(x) is not np.ndarray or x.ndim != 2 or x.shape[1] != self._n_inputs:
-            x = check.as_rows(x, "x", self._n_inputs, columns.input_names)
+        x = check.as_rows(x, "x", self._n_inputs, columns.input_names)
 
         def run(rows: Array) -> tuple[Array, ...]:
             work = (len(rows) + 4) * plan.work

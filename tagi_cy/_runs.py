@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from tagi_cy import _validation as check
+from tagi_cy._kernels.arrays import column_bounds
 from tagi_cy._types import Array, Indices, Names, State
 
 
@@ -54,17 +55,16 @@ class Runs:
         return table if self.rows is None or len(table) < len(self.x) else table[self.rows]
 
 
-def _extend_bounds(bounds: Array | None, x: Array, rows: Indices | None) -> Array:
-    low, high = np.repeat([[np.inf], [-np.inf]], x.shape[1], axis=1) if bounds is None else bounds
-    for part in check.slabs(len(x if rows is None else rows), x.shape[1]):
-        block = x[part] if rows is None else x[rows[part]]
-        # NumPy reduces short rows slowly, so fold many of them into each long one.
-        if len(block) > 1024 and x.shape[1] < 64 and block.flags.c_contiguous:
-            even = len(block) // 64 * 64
-            folded = block[:even].reshape(-1, 64, x.shape[1])
-            block = np.vstack([folded.min(axis=0), folded.max(axis=0), block[even:]])
-        low, high = np.minimum(low, block.min(axis=0)), np.maximum(high, block.max(axis=0))
-    return np.array([low, high])
+def _checked_bounds(
+    table: Array, rows: Indices | None, name: str, names: Names, dtype: np.dtype[Any]
+) -> Array:
+    bounds = column_bounds(table, rows)
+    if not np.abs(bounds).max() <= np.finfo(dtype).max:
+        if rows is not None:
+            table = np.nan_to_num(table, posinf=0, neginf=0)  # what is left is too large
+        advice = " Pass skip_failed=True to leave out the rows with NaN or infinity."
+        check.require_finite(table, name, names, dtype, advice)
+    return bounds
 
 
 def read_runs(
@@ -93,17 +93,17 @@ def read_runs(
     output_names = output_names if output_names and len(output_names) == y.shape[1] else None
 
     rows = check.finite_rows(x, y) if skip_failed else None
-    if rows is None:
-        advice = " Pass skip_failed=True to leave out the rows with NaN or infinity."
-        check.require_finite(x, "x", input_names, dtype, advice)
-        check.require_finite(y, "y", output_names, dtype, advice)
-    elif len(rows) == 0:
+    if rows is not None and len(rows) == 0:
         raise ValueError("Every row has a NaN or an infinity, so none is left to train on.")
+    bounds = _checked_bounds(x, rows, "x", input_names, dtype)
+    _checked_bounds(y, rows, "y", output_names, dtype)
+    if known.bounds is not None:
+        np.minimum(bounds[0], known.bounds[0], out=bounds[0])
+        np.maximum(bounds[1], known.bounds[1], out=bounds[1])
     if noise_std is not None:
-        noise_std = check.as_stds(noise_std, "noise_std", *y.shape, output_names)
+        noise_std = check.as_stds(noise_std, "noise_std", len(y), y.shape[1], output_names)
         if rows is not None and len(noise_std) > 1:
             # A failed run's noise may be missing too.
             noise_std = np.where(np.isin(np.arange(len(y)), rows)[:, None], noise_std, 0)
         check.require_non_negative(noise_std, "noise_std")
-    bounds = _extend_bounds(known.bounds, x, rows)
     return Runs(x, y, noise_std, rows, Columns(input_names, output_names, flat, bounds))

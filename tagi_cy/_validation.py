@@ -36,7 +36,7 @@ def as_numbers(values: Any, name: str) -> NDArray[Any]:
     """An array of real numbers, of whatever type they have; missing ones are NaN."""
     try:
         if isinstance(values, np.ma.MaskedArray):
-            values = values.astype(np.result_type(values, np.float32)).filled(np.nan)
+            values = np.ma.filled(values.astype(np.result_type(values, np.float32)), np.nan)
         array = np.asarray(values)
         if array.dtype.kind == "O":
             if hasattr(values, "to_numpy"):
@@ -93,6 +93,8 @@ def by_name(table: Any, name: str, names: Names) -> Any:
 
 def as_rows(table: Any, name: str, width: int | None, names: Names = None) -> NDArray[Any]:
     """Shape (n, width). A vector is one column, or one row if the model has several columns."""
+    if type(table) is np.ndarray and table.shape[1:] == (width,) and table.dtype in FLOATS:
+        return table
     array = as_numbers(by_name(table, name, names), name)
     shape = array.shape
     if array.ndim < 2:

@@ -1,6 +1,17 @@
+import sys
+from importlib.machinery import EXTENSION_SUFFIXES
+from pathlib import Path
+
 import pytest
 
-from tagi_cy._kernels.cpu import instruction_sets
+# `python -m pytest` puts the checkout first on the path. Unless it was built in place, its
+# tagi_cy has no compiled kernels and must not shadow the installed one.
+CHECKOUT = Path(__file__).resolve().parents[1]
+KERNELS = CHECKOUT / "tagi_cy" / "_kernels"
+if not any((KERNELS / f"cpu{suffix}").exists() for suffix in EXTENSION_SUFFIXES):
+    sys.path[:] = [entry for entry in sys.path if Path(entry).resolve() != CHECKOUT]
+
+from tagi_cy._kernels.cpu import instruction_sets  # noqa: E402
 
 
 @pytest.fixture(params=instruction_sets())

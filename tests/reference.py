@@ -111,9 +111,9 @@ def step(net, x, y, noise_var):
         else:
             dm, dv = dm * states[index + 1][2], dv * states[index + 1][2] ** 2
     length += sum(np.sum(var * gradient**2) for _, var, gradient, _ in sums)
-    damping, result = min(1, explained / length), []
+    damping, result = explained / max(explained, 2 * length - explained), []
     for mean, var, gradient, curvature in sums:
-        u = var * curvature
+        u = var * curvature * min(1, 4 * damping)
         result.append(mean + damping * var * gradient / np.maximum(u, 1))
         result.append(np.where(u <= 0.5, var * (1 - u), var / (4 * np.maximum(u, 0.5))))
     return result

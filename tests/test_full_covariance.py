@@ -90,7 +90,9 @@ def test_deep_networks_match_the_reference(activation, rule, uncertain):
     moments = net.propagate(mean, 4 * cov, rule=rule, parameter_uncertainty=uncertain)
     for i in range(2):
         expected = reference.propagate(net, rule, mean[i], 4 * cov[i], uncertain)
-        for actual, wanted in zip((moments.mean, moments.cov, moments.cross_cov), expected, strict=True):
+        for actual, wanted in zip(
+            (moments.mean, moments.cov, moments.cross_cov), expected, strict=True
+        ):
             assert_close(actual[i], wanted, 1e-10)
 
 
@@ -107,7 +109,9 @@ def test_each_shape_matches_the_reference(widths, independent):
     given = {"std": np.sqrt(np.diag(cov))} if independent else {"cov": cov}
     moments = net.propagate(mean, **given)
     expected = reference.propagate(net, "lambda", mean[2], cov)
-    for actual, wanted in zip((moments.mean, moments.cov, moments.cross_cov), expected, strict=True):
+    for actual, wanted in zip(
+        (moments.mean, moments.cov, moments.cross_cov), expected, strict=True
+    ):
         assert_close(actual[2], wanted, 1e-11)
 
 

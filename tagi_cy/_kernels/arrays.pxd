@@ -14,6 +14,7 @@ cdef bint copy_rows(
     Table source, Py_ssize_t first, const cnp.int64_t* order, Table target, Py_ssize_t rows,
     Py_ssize_t columns,
 ) noexcept nogil
+cdef void load_inputs(Pass* p, Table x, Py_ssize_t first, const cnp.int64_t* order) noexcept nogil
 
 
 cdef inline double read(Table table, Py_ssize_t row, Py_ssize_t column) noexcept nogil:

@@ -1,8 +1,9 @@
 """Moves rows between the caller's arrays and the slots, without a converted copy of either."""
 
-from libc.math cimport fabs
+import numpy as np
 
-from tagi_cy._kernels.table cimport matrix
+from tagi_cy._kernels.table cimport count_blocks, matrix
+from tagi_cy._kernels.team cimport run
 
 cnp.import_array()
 
@@ -15,6 +16,15 @@ cdef extern from *:
     #endif
     """
     void prefetch(const char* address) nogil
+
+cdef enum:
+    LOAD_ROWS = 8
+
+cdef struct Load:
+    Pass* p
+    Table x
+    Py_ssize_t first
+    const cnp.int64_t* order
 
 ctypedef fused source_t:
     float
@@ -44,7 +54,6 @@ cdef inline bint copy_as(
     cdef char* row
     cdef target_t* out
     cdef target_t value
-    cdef target_t bound = 3.4e38 if target_t is float else 1.79e308
     cdef int bad = 0
     if order != NULL:
         for i in range(rows):
@@ -55,12 +64,12 @@ cdef inline bint copy_as(
         if source.column_step == sizeof(source_t):
             for j in range(columns):
                 value = <target_t>(<source_t*>row)[j]
-                bad |= not fabs(value) <= bound
+                bad |= value - value != 0
                 out[j] = value
         else:
             for j in range(columns):
                 value = <target_t>(<source_t*>(row + j * source.column_step))[0]
-                bad |= not fabs(value) <= bound
+                bad |= value - value != 0
                 out[j] = value
     return not bad
 
@@ -80,3 +89,58 @@ cdef bint copy_rows(
     if target.itemsize == 4:
         return copy_as(a, first, order, b, rows, columns, wide, narrow)
     return copy_as(a, first, order, b, rows, columns, wide, wide)
+
+
+cdef void load_task(void* job, Py_ssize_t index, int _thread) noexcept nogil:
+    cdef Load* load = <Load*>job
+    cdef Pass* p = load.p
+    cdef Py_ssize_t skip = index * LOAD_ROWS
+    copy_rows(load.x, load.first + skip, load.order,
+              from_row(slot_table(p, 0, p.slots[0].mean), skip),
+              min(<Py_ssize_t>LOAD_ROWS, p.rows - skip), p.slots[0].width)
+
+
+cdef void load_inputs(Pass* p, Table x, Py_ssize_t first, const cnp.int64_t* order) noexcept nogil:
+    """Fill slot 0. Shuffled rows come from main memory, whose waits the threads share."""
+    cdef Load load = Load(p, x, first, order)
+    run(&p.team, load_task, &load, count_blocks(p.rows, LOAD_ROWS),
+        30.0 * p.rows * p.slots[0].row_step)
+
+
+cdef inline bint scan(
+    Matrix table, const cnp.int64_t* order, Py_ssize_t rows, Py_ssize_t columns, source_t* low,
+    source_t* high,
+) noexcept nogil:
+    cdef Py_ssize_t i, j
+    cdef source_t value
+    cdef char* row
+    cdef int bad = 0
+    for i in range(rows):
+        row = address(table, i if order == NULL else order[i], 0)
+        for j in range(columns):
+            value = (<source_t*>(row + j * table.column_step))[0]
+            bad |= value != value
+            low[j] = value if value < low[j] else low[j]
+            high[j] = value if value > high[j] else high[j]
+    return not bad
+
+
+def column_bounds(cnp.ndarray array, cnp.ndarray rows):
+    """(2, columns): each column's least and greatest value in the chosen rows, in one pass.
+    All are NaN if any entry is."""
+    cdef Table table = table_of(array)
+    cdef Py_ssize_t n = len(array if rows is None else rows), width = array.shape[1]
+    cdef cnp.int64_t* order = NULL if rows is None else <cnp.int64_t*>cnp.PyArray_DATA(rows)
+    cdef cnp.ndarray bounds = np.empty((2, width), array.dtype)
+    cdef void* low = cnp.PyArray_DATA(bounds)
+    cdef bint clean
+    bounds[:] = array[0 if order == NULL else order[0]]
+    with nogil:
+        if table.itemsize == 8:
+            clean = scan(table.cells, order, n, width, <double*>low, <double*>low + width)
+        elif table.cells.column_step == 4:  # as a constant, the step lets the loop vectorise
+            clean = scan(matrix(table.cells.data, table.cells.row_step, 4), order, n, width,
+                         <float*>low, <float*>low + width)
+        else:
+            clean = scan(table.cells, order, n, width, <float*>low, <float*>low + width)
+    return bounds.astype(np.float64) * (1 if clean else np.nan)

@@ -6,12 +6,9 @@ from tagi_cy._kernels.covariance cimport through_dense
 from tagi_cy._kernels.operations cimport Operation, Panel, fill_squares, padded_row
 from tagi_cy._kernels.product cimport multiply
 from tagi_cy._kernels.state cimport Affine, Pass, Slot, biases_in, nothing, rows_of, weights_in
-from tagi_cy._kernels.table cimport Matrix, corner, count_blocks, matrix, round_up, transposed
+from tagi_cy._kernels.table cimport Matrix, corner, count_blocks, matrix, transposed
 from tagi_cy._kernels.team cimport Task, run
 
-import os
-cdef Py_ssize_t WIDE = int(os.environ.get("WIDE", 128))
-cdef Py_ssize_t PANEL = int(os.environ.get("PANEL", 128))
 cdef float ONE_FLOAT = 1
 cdef double ONE_DOUBLE = 1
 
@@ -20,24 +17,34 @@ cdef struct Job:
     Affine layer
     Slot* source
     Slot* target
-    Py_ssize_t tile  # columns of the result in one task
+    Py_ssize_t n_tiles  # of the result's columns, one a task
 
 
-cdef Py_ssize_t tile_for(Py_ssize_t n, Py_ssize_t widest) noexcept nogil:
-    """Split n into an even number of equal tiles of at most about `widest`."""
-    if n < 96:
-        return n
-    return round_up(count_blocks(n, 2 * count_blocks(n, 2 * widest)), 16)
+cdef inline Py_ssize_t count_tiles(Py_ssize_t n, Py_ssize_t other_side) noexcept nogil:
+    """An even number of tiles along one side of the weights, unless they are too few to share."""
+    if n < 32 or n * other_side < 4096:
+        return 1
+    # Tiles of 128 keep their operands in cache for the register kernel. Along a side too long for
+    # that, they are made wide enough for BLAS.
+    return 2 * count_blocks(n, 2 * (256 if max(n, other_side) > 2048 else 128))
+
+
+cdef inline Py_ssize_t tile_edge(Py_ssize_t index, Py_ssize_t n_tiles, Py_ssize_t n) noexcept nogil:
+    """Edges fall on whole cache lines, which also keeps one tile's padding out of the next."""
+    if index == 0 or index == n_tiles:
+        return n if index else 0
+    return (index * n // n_tiles + 8) // 16 * 16
 
 
 cdef inline void project(
-    const Job* job, Py_ssize_t first, Slot* source, char* rows, Matrix weights, Slot* target,
+    const Job* job, Py_ssize_t index, Slot* source, char* rows, Matrix weights, Slot* target,
     char* out, Matrix start,
 ) noexcept nogil:
     """One tile of columns of out = start + rows · weights."""
+    cdef Py_ssize_t first = tile_edge(index, job.n_tiles, target.width)
     multiply(
-        job.p.kernels, job.p.rows, min(job.tile, target.width - first), source.width,
-        rows_of(job.p, source, rows), corner(weights, 0, first),
+        job.p.kernels, job.p.rows, tile_edge(index + 1, job.n_tiles, target.width) - first,
+        source.width, rows_of(job.p, source, rows), corner(weights, 0, first),
         corner(rows_of(job.p, target, out), 0, first),
         corner(start, 0, first) if start.data != NULL else start,
     )
@@ -49,22 +56,21 @@ cdef void forward_task(void* job_, Py_ssize_t index, int _thread) noexcept nogil
     cdef Pass* p = job.p
     cdef Slot* source = job.source
     cdef Slot* target = job.target
-    cdef Py_ssize_t first = index * job.tile
-    project(job, first, source, source.mean, weights_in(job.layer, p.mean), target, target.mean,
+    project(job, index, source, source.mean, weights_in(job.layer, p.mean), target, target.mean,
             biases_in(p, job.layer, p.mean))
     if target.var == NULL:
         return
-    project(job, first, source, source.square if source.var == NULL else source.second,
+    project(job, index, source, source.square if source.var == NULL else source.second,
             weights_in(job.layer, p.var), target, target.var, biases_in(p, job.layer, p.var))
     if source.var != NULL:
-        project(job, first, source, source.var, weights_in(job.layer, p.mean_square), target,
+        project(job, index, source, source.var, weights_in(job.layer, p.mean_square), target,
                 target.var, rows_of(p, target, target.var))
 
 
 cdef inline void pull(
     const Job* job, Py_ssize_t index, char* rows, char* vector, char* out
 ) noexcept nogil:
-    project(job, index * job.tile, job.target, rows, transposed(weights_in(job.layer, vector)),
+    project(job, index, job.target, rows, transposed(weights_in(job.layer, vector)),
             job.source, out, rows_of(job.p, job.source, out) if job.source.reached else nothing())
 
 
@@ -77,13 +83,14 @@ cdef void backward_task(void* job_, Py_ssize_t index, int _thread) noexcept nogi
 
 cdef void tangent_task(void* job_, Py_ssize_t index, int _thread) noexcept nogil:
     cdef Job* job = <Job*>job_
-    project(job, index * job.tile, job.source, job.source.innovation,
+    project(job, index, job.source, job.source.innovation,
             weights_in(job.layer, job.p.mean), job.target, job.target.innovation, nothing())
 
 
 @cython.final
 cdef class Dense(Operation):
-    """The weights are stored with their longer side contiguous, so that vectors are full."""
+    """The weights are stored with their longer side contiguous, so that vectors are full, and in a
+    wide layer output by output, so that a thread updates the weights that it multiplies by."""
 
     cdef Affine layer
     cdef Py_ssize_t n_in, itemsize
@@ -106,7 +113,7 @@ cdef class Dense(Operation):
         self.itemsize = itemsize
         self.work = 1.5 * itemsize * width * n_out
         self.full_work = 2.0 * width * n_out * (width + 2 * n_out)
-        self.by_output = width > 2 * n_out
+        self.by_output = width > 2 * n_out or width >= 192
         self.layer.weights = offset
         if self.by_output:
             self.layer.in_step, self.layer.out_step = itemsize, padded_row(width, itemsize)
@@ -119,14 +126,13 @@ cdef class Dense(Operation):
     cdef list panels(self):
         cdef Py_ssize_t n = self.width if self.by_output else self.n_in
         cdef Py_ssize_t step = max(self.layer.in_step, self.layer.out_step)
-        cdef Py_ssize_t tile = tile_for(n, PANEL), first = 0, count
+        cdef Py_ssize_t n_tiles = count_tiles(n, self.width + self.n_in - n), index
         panels = []
-        while first < n:
-            count = min(tile, n - first)
-            first += count
+        for index in range(n_tiles):
+            first, end = tile_edge(index, n_tiles, n), tile_edge(index + 1, n_tiles, n)
             # The biases follow the weights, so the last panel simply runs on.
-            panels.append((first - count, count, self.layer.weights + (first - count) * step,
-                           count * step + (first == n) * padded_row(self.width, self.itemsize)))
+            size = (end - first) * step + (end == n) * padded_row(self.width, self.itemsize)
+            panels.append((first, end - first, self.layer.weights + first * step, size))
         return panels
 
     cdef inline void sweep(self, Pass* p, Task task, Py_ssize_t n_columns) noexcept nogil:
@@ -135,10 +141,9 @@ cdef class Dense(Operation):
         job.layer = self.layer
         job.source = &p.slots[self.source]
         job.target = &p.slots[self.target]
-        job.tile = tile_for(n_columns, WIDE)
+        job.n_tiles = count_tiles(n_columns, self.width + self.n_in - n_columns)
         # One row costs as much as several: it still reads every weight.
-        run(&p.team, task, &job, 1 if job.tile == n_columns else count_blocks(n_columns, job.tile),
-            self.work * (p.rows + 4))
+        run(&p.team, task, &job, job.n_tiles, self.work * (p.rows + 4))
 
     cdef void forward(self, Pass* p) noexcept nogil:
         if p.slots[self.target].var != NULL:

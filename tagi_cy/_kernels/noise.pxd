@@ -22,12 +22,15 @@ cdef struct Observations:
     Table y
     Table known_std  # no data where the noise is learned
     Level* levels
-    Evidence* evidence
     int output, noise_output
 
 
-cdef void observe(
-    const Observations* data, Pass* p, Py_ssize_t first, const cnp.int64_t* order, Fit* fit
+cdef void start_levels(
+    const Observations* data, Pass* p, const cnp.int64_t* order
 ) noexcept nogil
-cdef void learn_levels(const Observations* data, Py_ssize_t n, Py_ssize_t rows) noexcept nogil
+cdef void observe(
+    const Observations* data, Pass* p, Py_ssize_t first, const cnp.int64_t* order, Fit* fit,
+    Evidence* evidence,
+) noexcept nogil
+cdef void learn_level(Level* level, Evidence evidence, Py_ssize_t rows) noexcept nogil
 cdef double relative_noise(double mean, double var) noexcept nogil

@@ -29,7 +29,7 @@ cdef double relative_noise(double mean, double var) noexcept nogil:
 
 
 cdef void start_levels(
-    const Observations* data, Pass* p, Py_ssize_t first, const cnp.int64_t* order
+    const Observations* data, Pass* p, const cnp.int64_t* order
 ) noexcept nogil:
     """A vague belief on the scale of the first rows' errors."""
     cdef Slot* slot = &p.slots[data.output]
@@ -39,7 +39,7 @@ cdef void start_levels(
         if data.levels[j].mean == 0:
             total = 0
             for i in range(p.rows):
-                row = first + i if order == NULL else order[first + i]
+                row = i if order == NULL else order[i]
                 total += (
                     (read(data.y, row, j) - read(slot_table(p, data.output, slot.mean), i, j)) ** 2
                     + 0.1 * read(slot_table(p, data.output, slot.var), i, j)
@@ -66,7 +66,8 @@ cdef inline void observe_shape(
 
 
 cdef void observe(
-    const Observations* data, Pass* p, Py_ssize_t first, const cnp.int64_t* order, Fit* fit
+    const Observations* data, Pass* p, Py_ssize_t first, const cnp.int64_t* order, Fit* fit,
+    Evidence* evidence,
 ) noexcept nogil:
     """Write the outputs' innovations and precisions, and add to the batch's sums."""
     cdef Slot* slot = &p.slots[data.output]
@@ -81,8 +82,6 @@ cdef void observe(
     cdef double y, residual, var, noise, relative = 1, inverse, innovation, shift, left
     cdef double explained = 0, resisted = 0, square, square_var
     cdef Py_ssize_t i, j, row
-    if learns and not p.continues:
-        start_levels(data, p, first, order)
     for i in range(p.rows):
         row = first + i if order == NULL else order[first + i]
         for j in range(slot.width):
@@ -105,30 +104,24 @@ cdef void observe(
             write(precisions, i, j, inverse)
             explained += residual * innovation
             resisted += noise * innovation * innovation
-            data.evidence[j].error += residual * residual
+            evidence[j].error += residual * residual
             if learns:
                 # e given y has the mean² `shift` and the variance `left`, in units of the noise.
                 shift = noise * innovation * innovation
                 left = var * inverse
                 square = shift + left
                 square_var = 2 * left * (left + 2 * shift)
-                data.evidence[j].square += square
-                data.evidence[j].square_var += square_var
+                evidence[j].square += square
+                evidence[j].square_var += square_var
                 if data.noise_output:
                     observe_shape(data, p, i, j, square, square_var, fit)
     fit.explained += explained
     fit.resisted += resisted
 
 
-cdef void learn_levels(const Observations* data, Py_ssize_t n, Py_ssize_t rows) noexcept nogil:
+cdef void learn_level(Level* level, Evidence evidence, Py_ssize_t rows) noexcept nogil:
     """Each row gets the gain that it would have on average if the rows came one by one."""
-    cdef Py_ssize_t j
-    cdef double m, v, gain
-    for j in range(n):
-        m, v = data.levels[j].mean, data.levels[j].var
-        gain = v / (3 * v + 2 * m * m)
-        gain /= 1 + (rows - 1) * gain
-        data.levels[j].mean = min(
-            max(m * (1 + gain * (data.evidence[j].square - rows)), 1e-100), 1e150
-        )
-        data.levels[j].var = v * (1 - rows * gain) + (gain * m) ** 2 * data.evidence[j].square_var
+    cdef double m = level.mean, v = level.var
+    cdef double gain = v / ((rows + 2) * v + 2 * m * m)
+    level.mean = min(max(m * (1 + gain * (evidence.square - rows)), 1e-100), 1e150)
+    level.var = v * (1 - rows * gain) + (gain * m) ** 2 * evidence.square_var

@@ -3,7 +3,7 @@
 cimport cython
 
 from tagi_cy._kernels.covariance cimport through_activation
-from tagi_cy._kernels.state cimport Slot
+from tagi_cy._kernels.state cimport Slot, advance
 from tagi_cy._kernels.table cimport (
     GELU, LINEAR, RECTIFIER, ROW_BYTES, Kernels, count_blocks, round_up,
 )
@@ -59,10 +59,6 @@ cdef class Operation:
 cdef inline Py_ssize_t span_length(const Job* job, Py_ssize_t at) noexcept nogil:
     cdef Py_ssize_t size = min(<Py_ssize_t>SPAN, job.p.rows * job.source.row_step - at)
     return size >> (2 if job.p.kernels.itemsize == 4 else 3)
-
-
-cdef inline char* advance(char* array, Py_ssize_t at) noexcept nogil:
-    return array + at if array != NULL else array
 
 
 cdef void squares_task(void* job_, Py_ssize_t index, int _thread) noexcept nogil:

@@ -1,6 +1,22 @@
-from tagi_cy._kernels.table cimport Kernels, Matrix
+from tagi_cy._kernels.table cimport Kernels, Matrix, Product
 
-cdef void multiply(
+cdef void call_blas(const Product* p, Py_ssize_t itemsize) noexcept nogil
+
+
+cdef inline void multiply(
     const Kernels* kernels, Py_ssize_t m, Py_ssize_t n, Py_ssize_t k,
     Matrix a, Matrix b, Matrix c, Matrix start,
-) noexcept nogil
+) noexcept nogil:
+    """c = start + a b on the calling thread; see `Product` for the layouts."""
+    cdef Product p
+    p.m = m
+    p.n = n
+    p.k = k
+    p.a = a
+    p.b = b
+    p.c = c
+    p.start = start
+    if min(m, n, k) >= kernels.blas_side:
+        call_blas(&p, kernels.itemsize)
+    else:
+        kernels.product(&p)

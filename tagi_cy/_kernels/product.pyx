@@ -1,14 +1,13 @@
 """Matrix products: SciPy's BLAS, or the register kernel for the shapes that BLAS is slow on."""
 
+cimport numpy as cnp
+from cpython.pycapsule cimport PyCapsule_GetPointer
 from libc.string cimport memcpy
 from scipy.linalg.cython_blas cimport dgemm, sgemm
 
-from tagi_cy._kernels.table cimport Product, address
+from tagi_cy._kernels.table cimport address, matrix
 
-# BLAS copies both operands before it multiplies, which only pays when each entry is then
-# used this many times. benchmarks/products.py measures both sides of the limit.
-import os
-cdef Py_ssize_t BLAS_SIDE = int(os.environ.get("SIDE", 96))
+cnp.import_array()
 
 
 cdef inline char* orientation(Matrix a, Py_ssize_t itemsize) noexcept nogil:
@@ -35,20 +34,17 @@ cdef void call_blas(const Product* p, Py_ssize_t itemsize) noexcept nogil:
               &ldb, <double*>p.a.data, &lda, &keep, <double*>p.c.data, &ldc)
 
 
-cdef void multiply(
-    const Kernels* kernels, Py_ssize_t m, Py_ssize_t n, Py_ssize_t k,
-    Matrix a, Matrix b, Matrix c, Matrix start,
-) noexcept nogil:
-    """c = start + a b on the calling thread; see `Product` for the layouts."""
-    cdef Product p
-    p.m = m
-    p.n = n
-    p.k = k
-    p.a = a
-    p.b = b
-    p.c = c
-    p.start = start
-    if min(m, n, k) >= BLAS_SIDE:
-        call_blas(&p, kernels.itemsize)
-    else:
-        kernels.product(&p)
+cdef Matrix matrix_of(cnp.ndarray array):
+    return matrix(cnp.PyArray_BYTES(array), array.strides[0], array.strides[1])
+
+
+def repeat_product(table, cnp.ndarray a, cnp.ndarray b, cnp.ndarray c, bint blas, int repeats):
+    """c = a b by the chosen route, for measuring where `blas_side` belongs."""
+    cdef Kernels* kernels = <Kernels*>PyCapsule_GetPointer(table, "tagi_cy.Kernels")
+    cdef Product p = Product(a.shape[0], b.shape[1], a.shape[1], matrix_of(a), matrix_of(b),
+                             matrix_of(c), matrix(NULL, 0, 0))
+    for _ in range(repeats):
+        if blas:
+            call_blas(&p, kernels.itemsize)
+        else:
+            kernels.product(&p)

@@ -64,3 +64,7 @@ cdef inline Matrix biases_in(const Pass* p, Affine layer, char* vector) noexcept
 
 cdef inline Matrix nothing() noexcept nogil:
     return matrix(NULL, 0, 0)
+
+
+cdef inline char* advance(char* array, Py_ssize_t at) noexcept nogil:
+    return array + at if array != NULL else array

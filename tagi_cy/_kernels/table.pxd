@@ -65,11 +65,13 @@ ctypedef void (*Measure)(
     Py_ssize_t n, void* var, void* gradient, void* curvature, StepSize* size
 ) noexcept nogil
 ctypedef void (*Update)(
-    Py_ssize_t n, void* mean, void* var, void* gradient, void* curvature, double damping
+    Py_ssize_t n, void* mean, void* var, void* gradient, void* curvature, double damping,
+    double trust,
 ) noexcept nogil
 
 cdef struct Kernels:
     Py_ssize_t itemsize
+    Py_ssize_t blas_side  # products with no shorter side go to BLAS
     void (*product)(const Product* p) noexcept nogil
     Squares squares
     Scale scale

@@ -12,6 +12,12 @@ cdef struct Team:
     bint leads  # whether this is the thread that Python called
     Vigil* vigil
 
+cdef struct Pace:
+    # Finds by trial the thread count at which a short, repeated step is fastest. Zeros to start.
+    int n_threads, rival, steps
+    bint upwards
+    double seconds[2]
+
 ctypedef void (*Task)(void* job, Py_ssize_t index, int thread) noexcept nogil
 
 
@@ -24,6 +30,7 @@ cdef class Watch:
     cdef int end(self) except -1
 
 
+cdef int begin_step(Pace* pace, int most, double work) noexcept nogil
 cdef void run(const Team* team, Task task, void* job, Py_ssize_t n, double work) noexcept nogil
 cdef void finish(const Team* team, Task task, void* job, Py_ssize_t n, double work) noexcept nogil
 

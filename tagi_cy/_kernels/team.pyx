@@ -16,6 +16,7 @@ cdef extern from *:
     #else
         #define HAS_OPENMP 0
         #define omp_get_max_threads() 1
+        #define omp_get_wtime() 0.0
     #endif
     /* The kernels' floating-point mode: round to nearest, no traps, denormals flushed. */
     #if defined(__x86_64__) || defined(_M_X64)
@@ -36,12 +37,14 @@ cdef extern from *:
     bint HAS_OPENMP
     uint64_t KERNEL_MODE
     int omp_get_max_threads() nogil
+    double omp_get_wtime() nogil
     uint64_t get_mode() nogil
     void set_mode(uint64_t mode) nogil
 
-cdef double THREAD_WORK = 4e5  # the least that repays waking one more thread
+cdef double THREAD_WORK = 5e5  # the least that repays waking one more thread
 cdef double LONG_TASK = 2e6    # from here on, balance matters more than a warm cache
 cdef double CHECK_WORK = 1e9   # between two looks at Python's signals
+cdef double LONG_STEP = 3e8    # from here on, every thread helps
 
 has_openmp = HAS_OPENMP
 threaded_work = 2 * THREAD_WORK
@@ -116,11 +119,11 @@ cdef void run_parallel(
     with parallel(num_threads=n_threads):
         mode = get_mode()
         set_mode(KERNEL_MODE)
-        if n > 2 * n_threads * chunk:
+        if n > 16 * n_threads * chunk:
             for index in prange(n, schedule="dynamic", chunksize=chunk):
                 run_task(team, task, job, index, threadid(), work)
         else:
-            for index in prange(n, schedule="static"):
+            for index in prange(n, schedule="static", chunksize=1):
                 run_task(team, task, job, index, threadid(), work)
         set_mode(mode)
 
@@ -144,3 +147,27 @@ cdef void finish(const Team* team, Task task, void* job, Py_ssize_t n, double wo
     cdef Team deaf = team[0]
     deaf.leads = False
     run(&deaf, task, job, n, work)
+
+
+cdef int begin_step(Pace* pace, int most, double work) noexcept nogil:
+    """The threads for the next step.
+
+    Whether threads help a step of microseconds depends on whether their cores share a cache
+    and on what else runs, so it is measured. Of every 512 steps, 8 time the current count and 8
+    half or twice as many, each after 4 to warm the caches.
+    """
+    if most == 1 or work > LONG_STEP:
+        return most
+    cdef int step = pace.steps
+    pace.steps = (step + 1) % 512
+    if not 0 < pace.n_threads <= most:
+        pace.n_threads = most
+    if step == 4 or step == 16:
+        pace.seconds[step == 16] = -omp_get_wtime()
+    elif step == 12:
+        pace.seconds[0] += omp_get_wtime()
+        pace.upwards = pace.n_threads == 1 or (pace.n_threads < most and not pace.upwards)
+        pace.rival = 2 * pace.n_threads if pace.upwards else pace.n_threads // 2
+    elif step == 24 and pace.seconds[1] + omp_get_wtime() < pace.seconds[0]:
+        pace.n_threads = min(pace.rival, most)
+    return min(pace.rival, most) if 12 <= step < 24 else pace.n_threads

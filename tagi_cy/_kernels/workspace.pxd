@@ -1,7 +1,7 @@
 from tagi_cy._kernels.plan cimport Plan
 from tagi_cy._kernels.state cimport Pass
 from tagi_cy._kernels.table cimport Rule
-from tagi_cy._kernels.team cimport Team
+from tagi_cy._kernels.team cimport Pace, Team
 
 # What a workspace has room for, beyond means and gains.
 cdef enum:
@@ -18,6 +18,7 @@ cdef class Workspace:
     cdef Py_ssize_t rows
     cdef int uses, n_lanes
     cdef Pass* lanes
+    cdef Pace pace
 
     cdef void begin(self, Team team, Rule rule) noexcept
 
@@ -26,4 +27,5 @@ cdef Py_ssize_t size_of(Plan plan, Py_ssize_t rows, int uses, int n_lanes) excep
 cdef Workspace borrow(Plan plan, Py_ssize_t rows, int uses, int n_lanes)
 cdef void give_back(Plan plan, Workspace workspace) noexcept
 cdef Py_ssize_t block_rows(Plan plan, Py_ssize_t n) noexcept
+cdef Py_ssize_t training_block(Plan plan, Py_ssize_t rows) noexcept
 cdef int lanes_for(int n_threads, Py_ssize_t n_blocks, double block_work) noexcept

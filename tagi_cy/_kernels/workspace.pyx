@@ -1,11 +1,14 @@
-"""The memory of one call: a lane for each thread that walks the plan on rows of its own."""
+"""The memory of one call: a lane for each thread that walks the plan on rows of its own.
+
+In training, lane 0 holds the whole batch and the others are views of its blocks of rows.
+"""
 
 cimport cython
 cimport numpy as cnp
 
 from tagi_cy._kernels.operations cimport Operation, padded_row
 from tagi_cy._kernels.plan cimport aligned_zeros
-from tagi_cy._kernels.state cimport Slot
+from tagi_cy._kernels.state cimport Slot, advance
 from tagi_cy._kernels.table cimport (
     PAIR_BLOCK, ROW_BYTES, PairBlock, count_blocks, matrix, round_up,
 )
@@ -50,6 +53,15 @@ cdef Slot lay_out_slot(Arena* arena, Plan plan, int index, Py_ssize_t rows, int 
     return slot
 
 
+cdef Slot from_row(Slot slot, Py_ssize_t row) noexcept:
+    cdef Py_ssize_t at = row * slot.row_step
+    return Slot(
+        slot.width, slot.row_step, advance(slot.mean, at), advance(slot.var, at),
+        advance(slot.square, at), advance(slot.second, at), advance(slot.gain, at),
+        advance(slot.innovation, at), advance(slot.precision, at), False,
+    )
+
+
 cdef int lay_out_covariance(Arena* arena, Plan plan, Pass* lane, bint whole_input) except -1:
     cdef Py_ssize_t widest = max(plan.widths[0 if whole_input else 1:])
     cdef Py_ssize_t step = padded_row(round_up(widest, PAIR_BLOCK), 8), half = 0
@@ -79,7 +91,10 @@ cdef Pass* lay_out(Arena* arena, Plan plan, Py_ssize_t rows, int uses, int n_lan
     for i in range(n_lanes):
         lane.slots = <Slot*>take(arena, (plan.n_steps + 1) * sizeof(Slot))
         for index in range(plan.n_steps + 1):
-            slot = lay_out_slot(arena, plan, index, rows, uses)
+            if i == 0 or not uses & TRAINING:
+                slot = lay_out_slot(arena, plan, index, rows, uses)
+            elif lanes != NULL:
+                slot = from_row(lanes[0].slots[index], (i - 1) * training_block(plan, rows))
             if lanes != NULL:
                 lane.slots[index] = slot
         if uses & COVARIANCE:
@@ -131,6 +146,14 @@ cdef Py_ssize_t block_rows(Plan plan, Py_ssize_t n) noexcept:
     """Few rows keep a small network's slots in cache; many repay reading a large one's weights."""
     cdef Py_ssize_t rows = 32 if plan.size < 1 << 16 else 64 if plan.size < 1 << 19 else 256
     return max(1, min(n, rows, (1 << 21) // plan.row_bytes))
+
+
+cdef Py_ssize_t training_block(Plan plan, Py_ssize_t rows) noexcept:
+    """Threads share a step by rows if each can keep all the parameters in its cache. Otherwise
+    the batch is one block, and they share each layer's units."""
+    if plan.size > 1 << 18 or rows * plan.work < 5e5:
+        return rows
+    return min(round_up(count_blocks(rows, 2), 4), 32)
 
 
 cdef int lanes_for(int n_threads, Py_ssize_t n_blocks, double block_work) noexcept:

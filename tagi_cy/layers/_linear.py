@@ -53,13 +53,12 @@ class Linear(Layer):
         return {"weight": self._shape, "bias": (self.n_outputs,)}
 
     def prior(self, rng: np.random.Generator) -> dict[str, Array | float]:
-        """Variances of 1/n_inputs keep units of order one; random means break the symmetry."""
-        import os
-        a,b,c,d=map(float,os.environ.get("PRIOR","1,1,1,1").split(","))
+        """Variances of order 1/n_inputs keep units of order one, and random means break the
+        symmetry. Wider biases spread the kinks over the inputs' range, which fits better."""
         var = 1 / self.n_inputs
         return {
-            "weight_mean": rng.normal(0, (a*var)**0.5, self._shape),
-            "weight_var": b*var,
-            "bias_mean": rng.normal(0, (c*var)**0.5, self.n_outputs),
-            "bias_var": d*var,
+            "weight_mean": rng.normal(0, (var / 2) ** 0.5, self._shape),
+            "weight_var": var,
+            "bias_mean": rng.normal(0, (3 * var) ** 0.5, self.n_outputs),
+            "bias_var": 4 * var,
         }

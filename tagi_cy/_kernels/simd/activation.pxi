@@ -1,35 +1,45 @@
 # The mean, variance and gain of single activated units, under each rule.
 
 cdef enum:
-    GELU_BLOCK = 128
+    UNIT_BLOCK = 256
 
 
-cdef inline void rectify(
-    Rule rule, real slope, real m, real v, real* mean, real* var, real* gain
+cdef void rectify(
+    Rule rule, real slope, Py_ssize_t n, real* mean, real* var, real* mean_out, real* var_out,
+    real* gain,
 ) noexcept nogil:
-    """The exact moments, from the lighter side of the kink so that nothing cancels:
-    max(z, 0) = z + max(−z, 0)."""
-    cdef real one = 1
-    cdef real std = root(v)
-    cdef real a = bounded_score(m / positive(std))
-    cdef real b = magnitude(a)
-    cdef real pdf = density(b)
-    cdef real ratio = mills(b)
-    cdef real tail = pdf * ratio
-    cdef real excess = pdf - b * tail
-    cdef real spread = larger(tail - excess * (b + excess), <real>0)
-    cdef real cdf = one - tail if a > 0 else tail
-    cdef real bend = one - slope
-    cdef real hazard
-    spread = spread + (one - <real>2 * tail) if a > 0 else spread
-    mean[0] = slope * m + bend * (larger(m, <real>0) + std * excess)
-    var[0] = v * (slope * (slope + <real>2 * bend * cdf) + bend * bend * spread)
+    """At most UNIT_BLOCK units' exact moments, from the lighter side of the kink so that nothing
+    cancels: max(z, 0) = z + max(−z, 0). Short loops let the processor overlap their steps."""
+    cdef real std[UNIT_BLOCK]
+    cdef real score[UNIT_BLOCK]
+    cdef real pdf[UNIT_BLOCK]
+    cdef real ratio[UNIT_BLOCK]
+    cdef real one = 1, bend = one - slope
+    cdef real a, b, m, v, tail, excess, spread, cdf, phi, beta
+    cdef Py_ssize_t i
+    for i in range(n):
+        std[i] = root(var[i])
+        score[i] = bounded_score(mean[i] / positive(std[i]))
+    for i in range(n):
+        pdf[i] = density(score[i])
+    for i in range(n):
+        ratio[i] = mills(magnitude(score[i]))
+    for i in range(n):
+        m, v, a = mean[i], var[i], score[i]
+        b = magnitude(a)
+        tail = pdf[i] * ratio[i]
+        excess = pdf[i] - b * tail
+        cdf = one - tail if a > 0 else tail
+        spread = larger(tail - excess * (b + excess), <real>0) + (cdf - tail)
+        mean_out[i] = slope * m + bend * (larger(m, <real>0) + std[i] * excess)
+        var_out[i] = v * (slope * (slope + <real>2 * bend * cdf) + bend * bend * spread)
+        gain[i] = slope + bend * cdf
     if rule == LAMBDA:
         # λ² = ω κ = ω − φ (a + β). Below zero, β = φ/ω is the inverse of Mills' ratio.
-        hazard = (pdf if a > 0 else one) / (cdf if a > 0 else ratio)
-        gain[0] = root(larger(cdf - pdf * (a + hazard), <real>0))
-    else:
-        gain[0] = slope + bend * cdf
+        for i in range(n):
+            a, cdf, phi, beta = score[i], gain[i], pdf[i], ratio[i]
+            beta = (phi if a > 0 else one) / (cdf if a > 0 else beta)
+            gain[i] = root(larger(cdf - phi * (a + beta), <real>0))
 
 
 cdef inline void gelu(real m, real* mean, real* gain) noexcept nogil:
@@ -43,19 +53,19 @@ cdef inline void gelu(real m, real* mean, real* gain) noexcept nogil:
 cdef void exact_gelu(
     Py_ssize_t n, real* mean, real* var, real* mean_out, real* var_out, real* gain
 ) noexcept nogil:
-    """At most GELU_BLOCK units. The variance is a unit's covariance with itself, at
+    """At most UNIT_BLOCK units. The variance is a unit's covariance with itself, at
     r = v/(v + 1), where small variances need only a few terms."""
-    cdef real t[GELU_BLOCK]
-    cdef real inverse[GELU_BLOCK]
-    cdef real a[GELU_BLOCK]
-    cdef real pdf[GELU_BLOCK]
-    cdef real cdf[GELU_BLOCK]
-    cdef real r[GELU_BLOCK]
-    cdef real in_reach[GELU_BLOCK]
-    cdef real power[GELU_BLOCK]
-    cdef real older[GELU_BLOCK]
-    cdef real newer[GELU_BLOCK]
-    cdef real total[GELU_BLOCK]
+    cdef real t[UNIT_BLOCK]
+    cdef real inverse[UNIT_BLOCK]
+    cdef real a[UNIT_BLOCK]
+    cdef real pdf[UNIT_BLOCK]
+    cdef real cdf[UNIT_BLOCK]
+    cdef real r[UNIT_BLOCK]
+    cdef real in_reach[UNIT_BLOCK]
+    cdef real power[UNIT_BLOCK]
+    cdef real older[UNIT_BLOCK]
+    cdef real newer[UNIT_BLOCK]
+    cdef real total[UNIT_BLOCK]
     cdef real d, limit = SERIES_LIMIT
     cdef Py_ssize_t i
     cdef int k, n_far = 0
@@ -121,7 +131,7 @@ cdef void activate(
     real* gain,
 ) noexcept nogil:
     """Without `var`, the plain function and its derivative."""
-    cdef Py_ssize_t i = 0
+    cdef Py_ssize_t i = 0, count
     cdef real slope = f.slope
     if rule == LINEAR or var == NULL:
         if f.family == GELU:
@@ -133,14 +143,11 @@ cdef void activate(
                 mean_out[i] = gain[i] * mean[i]
         if var != NULL:
             scale(n, gain, 2, var, var_out, False)
-    elif f.family == GELU:
-        while i < n:
-            exact_gelu(min(GELU_BLOCK, n - i), mean + i, var + i, mean_out + i, var_out + i,
-                       gain + i)
-            i += GELU_BLOCK
-    elif rule == LAMBDA:
-        for i in range(n):
-            rectify(LAMBDA, <real>0, mean[i], var[i], &mean_out[i], &var_out[i], &gain[i])
-    else:
-        for i in range(n):
-            rectify(EXACT, slope, mean[i], var[i], &mean_out[i], &var_out[i], &gain[i])
+        return
+    while i < n:
+        count = min(<Py_ssize_t>UNIT_BLOCK, n - i)
+        if f.family == GELU:
+            exact_gelu(count, mean + i, var + i, mean_out + i, var_out + i, gain + i)
+        else:
+            rectify(rule, slope, count, mean + i, var + i, mean_out + i, var_out + i, gain + i)
+        i += count

@@ -55,7 +55,8 @@ cdef inline double weighted_square(Py_ssize_t n, vector* weight, vector* x) noex
     set_zero(&total)
     for i in range(n):
         total = total + weight[i] * x[i] * x[i]
-    return add_lanes(&total)
+    add_lanes(&total, 1)
+    return (<float*>&total)[0] if vector is floats else (<double*>&total)[0]
 
 
 cdef void measure(
@@ -69,16 +70,17 @@ cdef void measure(
 
 
 cdef void update(
-    Py_ssize_t n, real* mean, real* var, real* gradient, real* curvature, double damping
+    Py_ssize_t n, real* mean, real* var, real* gradient, real* curvature, double damping,
+    double trust,
 ) noexcept nogil:
-    """Equation 5. With U = var · curvature, the variance falls to var (1 − U) up to U = ½ and
-    to var/(4U) beyond; past U = 1 the mean takes Newton's step, gradient/curvature."""
+    """Equation 5. With U = trust · var · curvature, the variance falls to var (1 − U) up to
+    U = ½ and to var/(4U) beyond; past U = 1 the mean takes Newton's step."""
     cdef real floor = 1e-30 if real is float else 1e-250
     cdef real v, u, inverse
     cdef Py_ssize_t i
     for i in range(n):
         v = var[i]
-        u = v * curvature[i]
+        u = v * curvature[i] * <real>trust
         inverse = <real>1 / larger(u, <real>0.5)
         mean[i] += <real>damping * smaller(inverse, <real>1) * (v * gradient[i])
         # A variance of zero stays zero; no other may underflow to it.

@@ -49,78 +49,98 @@ cdef inline void outer_strip(
         i += 1
 
 
-cdef inline void pack(Matrix b, Py_ssize_t k, Py_ssize_t n, Matrix out, vector* _) noexcept nogil:
-    """Copy k rows and n columns of b so that its rows become contiguous."""
-    cdef Py_ssize_t itemsize = 4 if vector is floats else 8
-    cdef Py_ssize_t depth, j
-    for depth in range(k):
-        set_zero(<vector*>address(out, depth, 0) + (n - 1) * itemsize // sizeof(vector))
-    for j in range(n):
-        for depth in range(k):
-            memcpy(address(out, depth, j), b.data + j * b.column_step + depth * itemsize, itemsize)
+cdef inline void outer_columns(
+    Py_ssize_t m, Py_ssize_t n, Py_ssize_t k, Matrix a, Matrix b, Matrix c, Matrix start, vector* _
+) noexcept nogil:
+    """At most one tile's width of columns."""
+    if TILE_VECTORS > 3 and n > 3 * lanes_of(_):
+        outer_strip(4, m, k, a, b, c, start, _)
+    elif n > 2 * lanes_of(_):
+        outer_strip(3, m, k, a, b, c, start, _)
+    elif n > lanes_of(_):
+        outer_strip(2, m, k, a, b, c, start, _)
+    else:
+        outer_strip(1, m, k, a, b, c, start, _)
 
 
-cdef inline void outer_product(const Product* p, bint packs, vector* _) noexcept nogil:
-    cdef vector packed[DEPTH_BLOCK * 4]
-    cdef Py_ssize_t itemsize = 4 if vector is floats else 8
-    cdef Py_ssize_t lanes = sizeof(vector) // itemsize
+cdef void pack(const Matrix* b, Py_ssize_t k, Py_ssize_t n, vector* out) noexcept nogil:
+    """Copy k rows of n contiguous columns of b into rows of four vectors."""
+    cdef vector square[16]
+    cdef vector spare[16]
+    cdef vector* result
+    cdef Py_ssize_t down, across
+    cdef int i, lanes = lanes_of(out)
+    cdef char* columns[16]
+    for across in range(count_blocks(n, lanes)):
+        for i in range(lanes):
+            columns[i] = address(b[0], 0, min(across * lanes + i, n - 1))
+        for down in range(count_blocks(k, lanes)):
+            for i in range(lanes):
+                square[i] = (<vector*>columns[i])[down]
+            result = transpose(&square[0], &spare[0])
+            for i in range(lanes):
+                out[4 * (down * lanes + i) + across] = result[i]
+
+
+cdef void outer_product(const Product* p, vector* packed) noexcept nogil:
+    """`packed` is NULL if the rows of b are contiguous, and scratch otherwise."""
     # With a few rows b is read once, and few rows of it at a time are what prefetchers follow.
     cdef Py_ssize_t block = 16 if p.m <= TILE_ROWS and p.n >= 256 else DEPTH_BLOCK
     cdef Py_ssize_t depth = 0, j, k, n
-    cdef Matrix a, b, c, start
+    cdef Matrix b, c
     while depth < p.k:
         k = min(block, p.k - depth)
-        a = corner(p.a, 0, depth)
         j = 0
         while j < p.n:
-            n = min(TILE_VECTORS * lanes, p.n - j)
+            n = min(TILE_VECTORS * lanes_of(packed), p.n - j)
             b = corner(p.b, depth, j)
             c = corner(p.c, 0, j)
-            start = c if depth else start_at(p.start, 0, j)
-            if packs:
-                pack(b, k, n, matrix(<char*>packed, 4 * sizeof(vector), itemsize), _)
-                b = matrix(<char*>packed, 4 * sizeof(vector), itemsize)
-            if n > 3 * lanes:
-                outer_strip(4, p.m, k, a, b, c, start, _)
-            elif n > 2 * lanes:
-                outer_strip(3, p.m, k, a, b, c, start, _)
-            elif n > lanes:
-                outer_strip(2, p.m, k, a, b, c, start, _)
-            else:
-                outer_strip(1, p.m, k, a, b, c, start, _)
+            if packed != NULL:
+                pack(&b, k, n, packed)
+                b = matrix(<char*>packed, 4 * sizeof(vector), 0)
+            outer_columns(p.m, n, k, corner(p.a, 0, depth), b, c,
+                          c if depth else start_at(p.start, 0, j), packed)
             j += n
         depth += k
+
+
+cdef void packed_product(const Product* p, vector* _) noexcept nogil:
+    cdef vector packed[DEPTH_BLOCK * 4 + 1]
+    outer_product(p, <vector*>round_up(<Py_ssize_t>&packed[0], sizeof(vector)))
 
 
 cdef inline void inner_tile(
     int rows, int columns, const Product* p, Py_ssize_t row, Py_ssize_t column, vector* _
 ) noexcept nogil:
     """A tile of c as inner products of rows of a with columns of b."""
-    cdef vector total[TILE_ROWS][4]
-    cdef Py_ssize_t depth, itemsize = 4 if vector is floats else 8
-    cdef int i, j
-    cdef double value
-    cdef char* out
-    cdef char* start
-    for i in range(rows):
-        for j in range(columns):
-            set_zero(&total[i][j])
-    for depth in range(count_blocks(p.k * itemsize, sizeof(vector))):
+    cdef vector total[16]
+    cdef vector sums[16]
+    cdef int i, j, lanes = lanes_of(_), group = min(rows * columns, lanes), lane
+    cdef Py_ssize_t depth
+    cdef Matrix a = corner(p.a, row, 0), b = corner(p.b, 0, column)
+    cdef Matrix c = corner(p.c, row, column), start = start_at(p.start, row, column)
+    for i in range(rows * columns):
+        set_zero(&total[i])
+    for depth in range(count_blocks(p.k, lanes)):
         for i in range(rows):
             for j in range(columns):
-                total[i][j] = total[i][j] + (
-                    (<vector*>address(p.a, row + i, 0))[depth]
-                    * (<vector*>address(p.b, 0, column + j))[depth]
+                total[i * columns + j] = total[i * columns + j] + (
+                    (<vector*>address(a, i, 0))[depth] * (<vector*>address(b, 0, j))[depth]
                 )
+    for i in range(rows * columns // group):
+        add_lanes(&total[i * group], group)
+        sums[i] = total[i * group]
     for i in range(rows):
-        out = address(p.c, row + i, column)
-        start = start_at(p.start, row + i, column).data
         for j in range(columns):
-            value = add_lanes(&total[i][j])
+            lane = (i * columns + j) * (lanes // group)
             if vector is floats:
-                (<float*>out)[j] = <float>value + ((<float*>start)[j] if start else <float>0)
+                (<float*>address(c, i, 0))[j] = (<float*>sums)[lane] + (
+                    (<float*>address(start, i, 0))[j] if start.data else <float>0
+                )
             else:
-                (<double*>out)[j] = value + ((<double*>start)[j] if start else 0)
+                (<double*>address(c, i, 0))[j] = (<double*>sums)[lane] + (
+                    (<double*>address(start, i, 0))[j] if start.data else 0
+                )
 
 
 cdef inline void inner_strip(
@@ -135,20 +155,49 @@ cdef inline void inner_strip(
         i += 1
 
 
-cdef inline void small_product(const Product* p, vector* _) noexcept nogil:
-    cdef Py_ssize_t j = 0, itemsize = 4 if vector is floats else 8
-    cdef bint rows_of_b = p.b.column_step == itemsize
-    # An inner product ends in a sum over lanes, and packing moves each entry of b once:
-    # the first costs less where k is long beside m, or where c is narrower than a vector.
-    if rows_of_b or p.a.column_step != itemsize or (p.k < 4 * p.m and p.n > 4):
-        outer_product(p, not rows_of_b, _)
-        return
-    while j + TILE_VECTORS <= p.n:
-        inner_strip(TILE_VECTORS, p, j, _)
-        j += TILE_VECTORS
+cdef void inner_product(const Product* p, vector* _) noexcept nogil:
+    cdef Py_ssize_t j = 0
+    cdef int columns = 4 if TILE_VECTORS == 4 else 2
+    while j + columns <= p.n:
+        inner_strip(columns, p, j, _)
+        j += columns
     while j < p.n:
         inner_strip(1, p, j, _)
         j += 1
+
+
+cdef void single_row(const Product* p, vector* _) noexcept nogil:
+    """Online learning is all such products, and their time is all overhead."""
+    cdef Py_ssize_t j = 0, lanes = lanes_of(_)
+    while j + 4 * lanes < p.n + lanes:
+        outer_tile(1, 4, p.k, p.a, corner(p.b, 0, j), corner(p.c, 0, j), start_at(p.start, 0, j), _)
+        j += 4 * lanes
+    while j < p.n:
+        outer_tile(1, 1, p.k, p.a, corner(p.b, 0, j), corner(p.c, 0, j), start_at(p.start, 0, j), _)
+        j += lanes
+
+
+cdef void single_sum(const Product* p, vector* _) noexcept nogil:
+    inner_tile(1, 1, p, 0, 0, _)
+
+
+cdef inline void small_product(const Product* p, vector* _) noexcept nogil:
+    cdef Py_ssize_t itemsize = 4 if vector is floats else 8
+    if p.b.column_step == itemsize:
+        if p.m == 1 and p.n < 256:
+            single_row(p, _)
+        else:
+            outer_product(p, _)
+    elif p.a.column_step != itemsize:
+        packed_product(p, _)
+    elif p.m == 1 and p.n == 1:
+        single_sum(p, _)
+    # An inner product ends in a sum over lanes, and packing moves each entry of b once:
+    # the first costs less where k is long beside m, or where c is narrower than a vector.
+    elif p.k >= 16 * p.m or 2 * p.n <= lanes_of(_):
+        inner_product(p, _)
+    else:
+        packed_product(p, _)
 
 
 cdef void product_float(const Product* p) noexcept nogil:

@@ -5,9 +5,9 @@ from libc.math cimport fabs, log, sqrt
 from libc.string cimport memcpy
 
 from tagi_cy._kernels.table cimport (
-    EXACT, GELU, LAMBDA, LINEAR, MAX_TERMS, PAIR_BLOCK, Activate, Function, Kernels, Matrix,
+    GELU, LAMBDA, LINEAR, MAX_TERMS, PAIR_BLOCK, Activate, Function, Kernels, Matrix,
     Measure, PairBlock, Product, Rule, Scale, Squares, StepSize, Update, address, corner,
-    count_blocks, matrix,
+    count_blocks, matrix, round_up,
 )
 
 include "lanes.pxi"
@@ -24,6 +24,9 @@ cdef Kernels tables[2]
 
 cdef void fill(Kernels* table, real* precision) noexcept:
     table.itemsize = sizeof(real)
+    # BLAS copies both operands before it multiplies, which pays only if each entry is then used
+    # many times: benchmarks/products.py. It pays sooner where BLAS may have wider vectors.
+    table.blas_side = 192 if sizeof(floats) >= 32 else 64 if sizeof(floats) == 16 else 8
     table.product = product_float if real is float else product_double
     table.squares = <Squares>squares[real]
     table.scale = <Scale>scale[real]

@@ -1,0 +1,1 @@
+"""The libraries and methods that tagi_cy is measured against."""

@@ -1,0 +1,31 @@
+"""Run the benchmarks and print their tables. Finished rows are kept, so a run resumes."""
+
+import argparse
+import importlib
+from pathlib import Path
+
+from harness import Session
+
+import tagi_cy as tg
+
+NAMES = ["training", "quality", "covariance", "latency", "products", "approximation"]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", help=f"any of {', '.join(NAMES)} (default: all)")
+    parser.add_argument("--quick", action="store_true", help="finish within five minutes")
+    parser.add_argument("--fresh", action="store_true", help="measure finished rows again")
+    parser.add_argument("--data", type=Path, help="folder of UCI .npz files")
+    parser.add_argument("--results", type=Path, default=Path(__file__).parent / "results")
+    options = parser.parse_args()
+    if unknown := set(options.names) - set(NAMES):
+        parser.error(f"no benchmark is named {', '.join(sorted(unknown))}")
+    tg.show_config()
+    session = Session(options.results, options.quick, options.fresh, options.data)
+    for name in options.names or NAMES:
+        importlib.import_module(name).main(session)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,3 @@
+from tagi_cy._types import Array, Indices
+
+def column_bounds(array: Array, rows: Indices | None) -> Array: ...

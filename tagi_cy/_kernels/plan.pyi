@@ -1,0 +1,18 @@
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tagi_cy._kernels.operations import Operation
+
+class Plan:
+    output: int
+    widths: tuple[int, ...]
+    size: int
+    mean: NDArray[np.uint8]
+    var: NDArray[np.uint8]
+    work: float
+    full_work: float
+    def __init__(
+        self, table: object, n_inputs: int, operations: Sequence[Operation], output: int
+    ) -> None: ...

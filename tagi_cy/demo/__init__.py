@@ -1,0 +1,1 @@
+"""The experiment of Goulet and Nguyen's paper on the mixture ReLU."""
