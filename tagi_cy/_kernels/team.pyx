@@ -111,20 +111,32 @@ cdef inline int threads_for(const Team* team, Py_ssize_t n_tasks, double work) n
     return <int>max(most, 1)
 
 
+cdef inline void run_share(
+    const Team* team, Task task, void* job, Py_ssize_t n, double work, int worker, int n_workers
+) noexcept nogil:
+    """Tasks are dealt in turn, so a thread meets the same data in each loop."""
+    cdef Py_ssize_t index = worker
+    while index < n:
+        run_task(team, task, job, index, threadid(), work)
+        index += n_workers
+
+
 cdef void run_parallel(
     const Team* team, Task task, void* job, Py_ssize_t n, double work, int n_threads
 ) noexcept nogil:
     cdef Py_ssize_t index, chunk = <Py_ssize_t>(LONG_TASK / work) + 1
     cdef uint64_t mode = 0
-    with parallel(num_threads=n_threads):
+    cdef int worker
+    # Always the whole team: GNU OpenMP ends the threads that a smaller region leaves out.
+    with parallel(num_threads=team.n_threads):
         mode = get_mode()
         set_mode(KERNEL_MODE)
         if n > 16 * n_threads * chunk:
             for index in prange(n, schedule="dynamic", chunksize=chunk):
                 run_task(team, task, job, index, threadid(), work)
         else:
-            for index in prange(n, schedule="static", chunksize=1):
-                run_task(team, task, job, index, threadid(), work)
+            for worker in prange(n_threads, schedule="static", chunksize=1):
+                run_share(team, task, job, n, work, worker, n_threads)
         set_mode(mode)
 
 
