@@ -9,6 +9,7 @@ from harness import Session
 import tagi_cy as tg
 
 NAMES = ["training", "quality", "covariance", "latency", "products", "approximation"]
+NAMES += ["accuracy", "regression", "surrogate_speed"]
 
 
 def main() -> None:

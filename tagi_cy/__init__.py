@@ -6,6 +6,7 @@ from tagi_cy._runtime import show_config
 from tagi_cy._storage import load
 from tagi_cy._version import __version__
 from tagi_cy.layers import GELU, LeakyReLU, Linear, ReLU
+from tagi_cy.surrogate import Surrogate, Validation
 
 __all__ = [
     "GELU",
@@ -15,6 +16,8 @@ __all__ = [
     "Network",
     "Prediction",
     "ReLU",
+    "Surrogate",
+    "Validation",
     "__version__",
     "load",
     "show_config",

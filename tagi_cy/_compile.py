@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,11 @@ from tagi_cy.layers import Layer, Linear
 from tagi_cy.layers._linear import MAX_WIDTH
 
 MAX_LAYERS = 1000
+
+
+def dense_layers(widths: Sequence[int], activation: Layer) -> list[Layer]:
+    """Linear layers of these widths, with the activation between them."""
+    return [layer for pair in pairwise(widths) for layer in (Linear(*pair), activation)][:-1]
 
 
 def input_width(layers: Sequence[Layer], input_shape: Sequence[int] | None) -> int:

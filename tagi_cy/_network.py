@@ -16,7 +16,7 @@ from tagi_cy._progress import progress_bar
 from tagi_cy._propagation import OVERFLOW, propagate, read_gaussian
 from tagi_cy._results import Moments, Prediction
 from tagi_cy._runs import Columns, Runs, read_runs
-from tagi_cy._runtime import run_kernel
+from tagi_cy._runtime import map_rows, run_kernel
 from tagi_cy._types import Array, Rule, State
 from tagi_cy.layers import KINDS, Layer
 
@@ -206,7 +206,9 @@ class Network(Model):
                 raise FloatingPointError(OVERFLOW.format(self._dtype))
             return arrays
 
-        return run(x) if check.is_readable(x) else check.in_slabs(run, x)
+        if check.is_readable(x):
+            return run(x)
+        return map_rows(lambda rows: run(rows.astype(np.float64)), x, self._n_inputs, 1)
 
     def propagate(
         self,

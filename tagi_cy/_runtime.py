@@ -5,14 +5,17 @@ import importlib
 import os
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import numpy as np
 import scipy
+from numpy.typing import NDArray
 
 from tagi_cy._kernels import cpu, team
 from tagi_cy._limits import usable_cores
+from tagi_cy._types import Array
 from tagi_cy._version import __version__
 
 T = TypeVar("T")
@@ -119,3 +122,36 @@ def show_config() -> None:
     }
     for name, value in rows.items():
         print(f"{name:<17}{value}")
+
+
+def parallel_map(
+    function: Callable[[Any], T], items: Sequence[Any], n_threads: int | None
+) -> list[T]:
+    """Threads for short tasks that release the GIL. An interrupt drops those not yet started."""
+    workers = min(thread_count(n_threads), len(items))
+    with serial_blas:
+        if workers <= 1:
+            return [function(item) for item in items]
+        pool = ThreadPoolExecutor(workers)
+        try:
+            return list(pool.map(function, items))
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+
+def map_rows(
+    function: Callable[[Any], tuple[Array, ...]], x: NDArray[Any], width: int, n_threads: int | None
+) -> tuple[Array, ...]:
+    """A row-wise function, in blocks that keep its scratch small if rows have about that width."""
+    block = max(1, min(1024, 2**19 // width))
+    with serial_blas:
+        if len(x) <= block:
+            return function(x)
+        results = tuple(np.empty((len(x), *a.shape[1:]), a.dtype) for a in function(x[:1]))
+
+        def fill(first: int) -> None:
+            for result, part in zip(results, function(x[first : first + block]), strict=True):
+                result[first : first + block] = part
+
+        parallel_map(fill, range(0, len(x), block), n_threads)
+    return results

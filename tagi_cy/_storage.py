@@ -6,8 +6,9 @@ from typing import Any
 from tagi_cy._archive import NewerFormatError, read_archive
 from tagi_cy._model import Model
 from tagi_cy._network import Network
+from tagi_cy.surrogate import Surrogate
 
-KINDS: dict[str, type[Model]] = {kind.__name__: kind for kind in (Network,)}
+KINDS: dict[str, type[Model]] = {kind.__name__: kind for kind in (Network, Surrogate)}
 
 
 def load(path: str | os.PathLike[str]) -> Any:

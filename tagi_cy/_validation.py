@@ -1,7 +1,7 @@
 """Turns what users pass into arrays that the kernels can read, or says what is wrong."""
 
 import numbers
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import numpy as np
@@ -172,15 +172,4 @@ def shaped(array: Any, name: str, shape: tuple[int, ...]) -> Array:
     """An array from a saved state, which must have exactly this shape."""
     if not isinstance(array, np.ndarray) or array.shape != shape:
         raise ValueError(f"{name} is not an array of the shape {shape}")
-    return array
-
-
-def in_slabs(function: Callable[[Array], tuple[Array, ...]], x: NDArray[Any]) -> tuple[Array, ...]:
-    """A row-wise function of x in float64, without holding all of x in float64."""
-    results: tuple[Array, ...] = ()
-    for rows in slabs(max(len(x), 1), x.shape[1]):
-        parts = function(x[rows].astype(np.float64))
-        results = results or tuple(np.empty((len(x), *a.shape[1:]), a.dtype) for a in parts)
-        for result, part in zip(results, parts, strict=True):
-            result[rows] = part
-    return results
+    return np.require(array, np.float64, ["C", "A"])

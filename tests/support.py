@@ -53,3 +53,11 @@ def assert_close(actual, expected, tolerance):
     """Within the tolerance of the largest expected entry."""
     assert np.shape(actual) == np.shape(expected)
     np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance * np.abs(expected).max())
+
+
+def runs(n, seed=0, noise=0.0):
+    """A smooth simulator of three inputs, in units far from one."""
+    rng = np.random.default_rng(seed)
+    u = rng.uniform(-1, 1, (n, 3))
+    y = np.sin(2.5 * u[:, 0]) * (1 + u[:, 1] ** 2) + np.cos(3 * u[:, 1] * u[:, 2])
+    return u * [1e-3, 5, 200] + [0, 20, -1e4], 300 + 40 * (y + noise * rng.normal(size=n))

@@ -1,0 +1,16 @@
+from tagi_cy._kernels.plan import Plan
+from tagi_cy._types import Array, Indices
+
+class Linearisation:
+    def __init__(self, plan: Plan, places: Indices, warps: bool) -> None: ...
+    def run(
+        self,
+        theta: Array,
+        x: Array,
+        column_scale: Array | None = None,
+        by_parameters: Array | None = None,
+        by_inputs: Array | None = None,
+    ) -> Array: ...
+    def moments(
+        self, theta: Array, x: Array, scale: Array, factor: Array
+    ) -> tuple[Array, Array]: ...

@@ -1,0 +1,205 @@
+"""A one-output network between learned warps, and its derivatives, on the engine's plan.
+
+Each input passes log(1 + κ x)/κ and the output passes (exp(κ g) − 1)/κ, each with its own
+bend κ. At κ = 0 they are the identity, and at κ = std/mean of the raw column they are its
+logarithm and exponential, which turn products and powers into sums. Both go on straight where
+they would leave their domain or overflow.
+
+The parameters θ are each dense layer's weights (in, out) and biases, and then the bends.
+"""
+
+cimport cython
+from libc.math cimport exp, fabs, log
+from scipy.linalg.cython_blas cimport ddot, dtrmm
+
+import numpy as np
+
+from tagi_cy._kernels.operations cimport Operation
+from tagi_cy._kernels.plan cimport aligned_zeros
+from tagi_cy._kernels.state cimport Pass, Slot
+from tagi_cy._kernels.table cimport LINEAR
+from tagi_cy._kernels.team cimport Team
+from tagi_cy._kernels.workspace cimport JACOBIAN, borrow
+
+cnp.import_array()
+
+cdef enum:
+    BLOCK = 64
+    FACTOR_BLOCK = 256  # rows that share one reading of the posterior's factor
+
+cdef struct Warped:
+    double value, slope, by_bend
+
+
+cdef inline Warped warp_input(double x, double bend) noexcept nogil:
+    cdef double t = bend * x, u, inverse, value
+    if fabs(t) < 1e-3:
+        return Warped(x * (1 - t * (0.5 - t * (1 / 3.0 - t / 4))), 1 / (1 + t),
+                      x * x * (-0.5 + t * (2 / 3.0 - 0.75 * t)))
+    u = max(1 + t, 0.1)
+    inverse = 1 / u
+    value = (log(u) + (1 + t - u) * inverse) / bend
+    return Warped(value, inverse, (x * inverse - value) / bend)
+
+
+cdef inline Warped warp_output(double g, double bend) noexcept nogil:
+    cdef double t = bend * g, slope = exp(min(t, 5.0)), value
+    if fabs(t) < 1e-3:
+        return Warped(g * (1 + t * (0.5 + t * (1 / 6.0 + t / 24))), slope,
+                      g * g * (0.5 + t * (1 / 3.0 + t / 8)))
+    value = (slope * (1 + max(t - 5, 0.0)) - 1) / bend
+    return Warped(value, slope, (g * slope - value) / bend)
+
+
+cdef inline double* row_of(const Slot* slot, char* array, Py_ssize_t row) noexcept nogil:
+    return <double*>(array + row * slot.row_step)
+
+
+cdef inline void scaled(
+    Py_ssize_t n, double factor, const double* a, const double* b, double* out
+) noexcept nogil:
+    cdef Py_ssize_t j
+    for j in range(n):
+        out[j] = factor * a[j] * b[j]
+
+
+@cython.final
+cdef class Linearisation:
+    """For one thread at a time. `places` are the offsets of θ's entries in the plan's vector.
+    All arrays are contiguous float64."""
+
+    def __init__(self, Plan plan, cnp.ndarray places, bint warps):
+        self.plan, self.places, self.warps = plan, places, warps
+        self.n_parameters = len(places) + warps * (plan.n_inputs + 1)
+        self.workspace = borrow(plan, BLOCK, JACOBIAN, 1)
+        self.watch = Watch()
+        self.vector = aligned_zeros(plan.size)
+        self.scratch = np.empty(BLOCK * (plan.n_inputs + 1) * sizeof(Warped), np.uint8)
+
+    cdef int begin(self) except -1:
+        cdef Team team = self.watch.begin(1, None)
+        team.leads = False  # these calls are short
+        self.workspace.begin(team, LINEAR)
+        self.workspace.lanes.mean = cnp.PyArray_BYTES(self.vector)
+        return 0
+
+    cdef int end(self) except -1:
+        return self.watch.end()
+
+    cdef void evaluate_block(
+        self, const double* bends, const double* x, double* out, Derivatives wanted
+    ) noexcept nogil:
+        cdef Pass* p = self.workspace.lanes
+        cdef Py_ssize_t d = self.plan.n_inputs, i, j, at
+        cdef Slot* inputs = &p.slots[0]
+        cdef Slot* output = &p.slots[self.plan.output]
+        cdef Slot* source
+        cdef Slot* target
+        cdef Warped* warped
+        cdef double* row
+        cdef double* sensitivity
+        cdef double weight
+        cdef int step
+        for i in range(p.rows):
+            warped = <Warped*>self.scratch.data + i * (d + 1)
+            for j in range(d):
+                warped[j] = warp_input(x[i * d + j], bends[j] if self.warps else 0)
+                row_of(inputs, inputs.mean, i)[j] = warped[j].value
+        self.plan.forward(p, self.plan.output)
+        for i in range(p.rows):
+            warped = <Warped*>self.scratch.data + i * (d + 1) + d
+            warped[0] = warp_output(
+                row_of(output, output.mean, i)[0], bends[d] if self.warps else 0
+            )
+            out[i] = warped.value
+            row_of(output, output.innovation, i)[0] = warped.slope
+        if wanted.parameters == NULL and wanted.inputs == NULL:
+            return
+        # With gains for derivatives, the sweep of equation 4 is backpropagation.
+        self.plan.backward(p, self.plan.output)
+        for i in range(p.rows):
+            warped = <Warped*>self.scratch.data + i * (d + 1)
+            if wanted.inputs != NULL:
+                for j in range(d):
+                    wanted.inputs[i * d + j] = (
+                        row_of(inputs, inputs.innovation, i)[j] * warped[j].slope
+                    )
+            if wanted.parameters == NULL:
+                continue
+            row, at = wanted.parameters + i * self.n_parameters, 0
+            weight = 1 if wanted.row_scale == NULL else wanted.row_scale[i]
+            for step in range(self.plan.output):
+                if (<Operation>self.plan.steps[step]).has_parameters:
+                    source, target = &p.slots[step], &p.slots[step + 1]
+                    sensitivity = row_of(target, target.innovation, i)
+                    for j in range(source.width + 1):
+                        scaled(
+                            target.width,
+                            weight * (row_of(source, source.mean, i)[j] if j < source.width else 1),
+                            sensitivity, wanted.column_scale + at, row + at,
+                        )
+                        at += target.width
+            for j in range(self.warps * (d + 1)):
+                row[at + j] = weight * wanted.column_scale[at + j] * warped[j].by_bend * (
+                    row_of(inputs, inputs.innovation, i)[j] if j < d else 1
+                )
+
+    cdef void evaluate(
+        self, const double* theta, const double* x, Py_ssize_t n, double* out, Derivatives wanted
+    ) noexcept nogil:
+        cdef Pass* p = self.workspace.lanes
+        cdef Py_ssize_t d = self.plan.n_inputs, first = 0, i
+        cdef Py_ssize_t n_weights = self.n_parameters - self.warps * (d + 1)
+        for i in range(n_weights):
+            (<double*>p.mean)[(<cnp.int64_t*>self.places.data)[i]] = theta[i]
+        while first < n:
+            p.rows = min(<Py_ssize_t>BLOCK, n - first)
+            self.evaluate_block(theta + n_weights, x + first * d, out + first, wanted)
+            first += BLOCK
+            if wanted.parameters != NULL:
+                wanted.parameters += BLOCK * self.n_parameters
+            if wanted.row_scale != NULL:
+                wanted.row_scale += BLOCK
+            if wanted.inputs != NULL:
+                wanted.inputs += BLOCK * d
+
+    def run(
+        self, cnp.ndarray theta, cnp.ndarray x, cnp.ndarray column_scale=None,
+        cnp.ndarray by_parameters=None, cnp.ndarray by_inputs=None,
+    ):
+        """The outputs (n,). Also fills the arrays of derivatives that it is given."""
+        cdef Py_ssize_t n = len(x)
+        cdef cnp.ndarray out = np.empty(n)
+        cdef Derivatives wanted = Derivatives(
+            data(by_parameters), NULL, data(column_scale), data(by_inputs)
+        )
+        self.begin()
+        with nogil:
+            self.evaluate(<double*>theta.data, <double*>x.data, n, <double*>out.data, wanted)
+        self.end()
+        return out
+
+    def moments(self, cnp.ndarray theta, cnp.ndarray x, cnp.ndarray scale, cnp.ndarray factor):
+        """The outputs and their variances, if θ/scale has the covariance Uᵀ U, where U is the
+        lower triangular `factor`."""
+        cdef Py_ssize_t n = len(x), first = 0, i
+        cdef cnp.ndarray mean = np.empty(n), var = np.empty(n)
+        cdef cnp.ndarray block = np.empty((min(n, FACTOR_BLOCK), self.n_parameters))
+        cdef Derivatives wanted = Derivatives(data(block), NULL, data(scale), NULL)
+        cdef int size = <int>self.n_parameters, rows, one = 1
+        cdef double unit = 1
+        cdef double* row
+        self.begin()
+        with nogil:
+            while first < n:
+                rows = <int>min(<Py_ssize_t>FACTOR_BLOCK, n - first)
+                self.evaluate(<double*>theta.data, <double*>x.data + first * self.plan.n_inputs,
+                              rows, <double*>mean.data + first, wanted)
+                dtrmm("L", "U", "T", "N", &size, &rows, &unit, <double*>factor.data, &size,
+                      wanted.parameters, &size)
+                for i in range(rows):
+                    row = wanted.parameters + i * size
+                    (<double*>var.data)[first + i] = ddot(&size, row, &one, row, &one)
+                first += rows
+        self.end()
+        return mean, var

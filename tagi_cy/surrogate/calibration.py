@@ -1,0 +1,83 @@
+"""Scales the predicted variances to the residuals of rows that were held out."""
+
+from dataclasses import dataclass
+from statistics import NormalDist
+
+import numpy as np
+
+from tagi_cy._types import Array, State
+from tagi_cy.surrogate.noise_shape import NoiseShape
+from tagi_cy.surrogate.posterior import TINY, Data, HeldOut, group_equal_rows
+
+LEVELS = np.array([0.91, 0.93, 0.95, 0.97])
+NORMAL_QUANTILES = np.array([[NormalDist().inv_cdf((1 + level) / 2)] for level in LEVELS])
+
+
+@dataclass(frozen=True)
+class Calibration:
+    epistemic: Array  # (Y,): the factor on the posterior's variance
+    noise: Array  # (Y,): the mean noise variance
+    shape: NoiseShape | None
+
+    def noise_at(self, x: Array) -> Array:
+        if self.shape is None:
+            return np.broadcast_to(self.noise, (len(x), len(self.noise)))
+        return self.noise * self.shape(x)
+
+    def state(self) -> State:
+        return vars(self) | {"shape": self.shape and self.shape.state()}
+
+    @classmethod
+    def from_state(cls, state: State) -> "Calibration":
+        shape = state["shape"] and NoiseShape.from_state(state["shape"])
+        return cls(state["epistemic"], state["noise"], shape)
+
+
+def _scale_total(squares: Array, var: Array) -> Array:
+    """Each output's factor on `var`. A fit's errors are not Gaussian, so the quantiles around 95%
+    set it. Student's correction allows for few residuals."""
+    from scipy.special import stdtrit
+
+    quantiles = np.quantile(np.sqrt(squares / var), LEVELS, axis=0, method="weibull")
+    student = stdtrit(len(var) - 1, 0.975) / NormalDist().inv_cdf(0.975)
+    return np.asarray((student * np.mean(quantiles / NORMAL_QUANTILES, axis=0)) ** 2)
+
+
+def _scale_epistemic(squares: Array, var: Array, noise: Array) -> Array:
+    """Each output's likeliest a, for residuals of variance a·var + noise. It is pulled towards
+    one, for when the noise hides it."""
+    scales, costs = np.exp(np.linspace(-3, 21, 97)), []
+    for scale in scales:
+        total = scale * var + noise + TINY
+        costs.append(np.sum(squares / total + np.log(total), axis=0) + np.log(scale) ** 2 / 2)
+    return np.asarray(scales[np.argmin(costs, axis=0)])
+
+
+def _replicate_noise(rows: Data, shape: Array) -> Array:
+    """The noise level that repeated inputs show, whatever the model; NaN with under ten repeats.
+    A row that repeats its output too is a copy of a record, and does not count."""
+    group = group_equal_rows(rows.x)
+    counts, sums = np.bincount(group), np.zeros((group.max() + 1, rows.y.shape[1]))
+    np.add.at(sums, group, rows.y)
+    squares = (rows.y - (sums / counts[:, None])[group]) ** 2
+    repeats = (1 - 1 / counts[group]) @ (squares > TINY)
+    return np.where(repeats >= 10, np.sum(squares / shape, axis=0) / np.maximum(repeats, 1), np.nan)
+
+
+def calibrate(
+    rows: Data, held: HeldOut, found: tuple[NoiseShape, Array] | None
+) -> tuple[Calibration, Array]:
+    """The calibration, and the variances that it gives the held-out `rows`."""
+    squares, var = (rows.y - held.mean) ** 2, held.var + TINY
+    if rows.noise is not None:
+        scale = _scale_epistemic(squares, var, rows.noise)
+        return Calibration(scale, rows.noise.mean(axis=0), None), scale * var + rows.noise
+    shape, values = found or (None, np.ones(1))
+    scale = _scale_total(squares, var + (held.noise + TINY) * values)
+    noise, measured = scale * (held.noise + TINY), _replicate_noise(rows, values)
+    if held.usual_scale is not None:
+        scale = np.where(held.usual_scale > 0, scale**0.7 * held.usual_scale**0.3, scale)
+    if (repeated := ~np.isnan(measured)).any():
+        noise = np.where(repeated, measured, noise)
+        scale = np.where(repeated, _scale_epistemic(squares, var, noise * values), scale)
+    return Calibration(scale, noise, shape), scale * var + noise * values

@@ -1,0 +1,168 @@
+"""posterior="diagonal": the published method, stopped and calibrated on held-out rows."""
+
+import copy
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Self, TypeVar, final
+
+import numpy as np
+
+from tagi_cy._compile import dense_layers
+from tagi_cy._network import Network
+from tagi_cy._types import Array, State
+from tagi_cy.surrogate.posterior import (
+    Data,
+    Draw,
+    HeldOut,
+    Job,
+    Posterior,
+    Reweigh,
+    all_but,
+    deal_folds,
+    serial,
+)
+from tagi_cy.surrogate.settings import Settings
+
+P = TypeVar("P", bound=Posterior)
+
+
+def _batch_size(n: int) -> int:
+    return int(np.clip(n // 100, 16, 64))
+
+
+def _train(network: Network, data: Data, epochs: int) -> None:
+    std = np.sqrt(data.noise + 1e-6) if data.known and data.noise is not None else None
+    network.fit(data.x, data.y, std, epochs, _batch_size(len(data.x)), progress=False)
+
+
+def _new_network(data: Data, job: Job) -> Network:
+    (n, n_inputs), settings = data.x.shape, job.settings
+    hidden = settings.hidden or (
+        (64, 64) if n < 5000 else (128, 128) if n < 20_000 else (128, 128, 128)
+    )
+    layers = dense_layers((n_inputs, *hidden, data.y.shape[1]), settings.activation)
+    network = Network(layers, dtype="float32", seed=job.seed, n_threads=job.n_threads)
+    for layer in network.layers[::2]:
+        for name, array in layer.arrays.items():
+            array *= (settings.prior_scale or 1) ** (2 if name.endswith("var") else 1)
+    return network
+
+
+def _train_until_best(data: Data, held: Data, job: Job) -> tuple[Network, int]:
+    """The network at its least held-out error, and its epochs. Looks are 25% further apart each."""
+    network, fixed = _new_network(data, job), job.settings.iterations
+    limit = fixed or int(np.clip(2_000_000 // len(data.x), 3, 300))
+    best, done = (np.inf, network, 0), 0
+    while done < min(limit, fixed or 2 * best[2] + 8):
+        epochs = min(1 + done // 4, limit - done)
+        _train(network, data, epochs)
+        done += epochs
+        job.report(done / limit)
+        error = np.log(np.mean((network.predict(held.x).mean - held.y) ** 2, axis=0) + 1e-12).mean()
+        if error < best[0] or fixed:
+            best = error, copy.deepcopy(network), done
+    return best[1:]
+
+
+def cross_fit(
+    data: Data, job: Job, build: Callable[[Network, Data], tuple[P, Array]]
+) -> tuple[Network, HeldOut]:
+    """A network for all the rows, and held-out predictions of what `build` makes of such networks.
+
+    Few rows are all held out, a fifth at a time. Of many, one share is enough, and the network
+    that was trained on the others then takes them in.
+    """
+    n, rng = len(data.x), np.random.default_rng(job.seed)
+    few = n < 2500
+    folds = deal_folds(data.x, 5 if few else max(10, n // 20_000), rng)[: None if few else 1]
+    parts, epochs = [], []
+    for index, fold in enumerate(folds):
+        training = data[all_but(fold, n)]
+        network, best = _train_until_best(training, data[fold], job.stage(index, len(folds) + few))
+        posterior, noise = build(network, training)
+        parts.append(posterior.moments(data.x[fold]))
+        epochs.append(best)
+    mean, var = (np.concatenate(arrays) for arrays in zip(*parts, strict=True))
+    if few:
+        network = _new_network(data, job)
+    _train(network, data, int(np.median(epochs)) if few else 1 + epochs[0] // 5)
+    return network, HeldOut(np.concatenate(folds), mean, var, noise)
+
+
+def describe_network(network: Network) -> str:
+    return "-".join(map(str, [network.n_inputs, *(each.n_outputs for each in network.layers[::2])]))
+
+
+class Features:
+    """The last hidden layer at its mean parameters, and a constant."""
+
+    def __init__(self, network: Network) -> None:
+        self.network = serial(network)
+        self.size = network.layers[-1].n_inputs + 1
+        hidden = Network(network.layers[:-1], n_threads=1)
+        for layer in hidden.layers[::2]:
+            layer.weight_var = layer.bias_var = 0
+        self.hidden = hidden.draw(0)
+
+    def __call__(self, x: Array) -> Array:
+        return np.column_stack([self.hidden(x), np.ones(len(x))])
+
+
+@final
+@dataclass(frozen=True)
+class DiagonalPosterior(Posterior):
+    name = "diagonal"
+
+    network: Network
+    noise: Array  # (Y,)
+
+    @classmethod
+    def of(cls, network: Network, data: Data) -> tuple[Self, Array]:
+        noise = network.predict(data.x[:1]).noise_var[0].astype(float)
+        return cls(serial(network), noise), noise
+
+    @classmethod
+    def fit(cls, data: Data, job: Job, reweigh: Reweigh) -> tuple[Self, HeldOut]:
+        network, held = cross_fit(data, job, cls.of)
+        reweigh(held)
+        return cls.of(network, data)[0], held
+
+    def updated(self, data: Data, job: Job) -> Self:
+        network = Network(self.network.layers, n_threads=job.n_threads)
+        noise = np.ones(1) if data.noise is None else data.noise
+        noise = noise if data.known else noise * self.noise
+        _train(network, Data(data.x, data.y, np.broadcast_to(noise, data.y.shape), known=True), 1)
+        return replace(self, network=serial(network))
+
+    def moments(self, x: Array) -> tuple[Array, Array]:
+        prediction = self.network.predict(x)
+        return prediction.mean, prediction.epistemic_var
+
+    def mean(self, x: Array) -> Array:
+        return self.network.predict(x).mean
+
+    def draw(self, rng: np.random.Generator) -> Draw:
+        """The output layer's deviation, scaled at each point to the whole diagonal variance."""
+        features, last = Features(self.network), self.network.layers[-1]
+        variances = np.column_stack([last.weight_var, last.bias_var])
+        moves = rng.normal(0, np.sqrt(variances))
+
+        def evaluate(x: Array) -> tuple[Array, Array]:
+            (mean, var), phi = self.moments(x), features(x)
+            return mean, phi @ moves.T * np.sqrt(var / (phi**2 @ variances.T))
+
+        return evaluate
+
+    @property
+    def widths(self) -> tuple[int, int]:
+        return self.network.n_inputs, self.network.n_outputs
+
+    def describe(self) -> str:
+        return describe_network(self.network)
+
+    def state(self) -> State:
+        return {"network": self.network._state(), "noise": self.noise}
+
+    @classmethod
+    def from_state(cls, state: State, settings: Settings) -> Self:
+        return cls(serial(Network._from_state(state["network"])), state["noise"])

@@ -1,0 +1,85 @@
+"""Finds in held-out residuals whether, and how, the noise depends on the inputs."""
+
+from dataclasses import dataclass, replace
+from statistics import NormalDist
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tagi_cy._compile import dense_layers
+from tagi_cy._network import Network
+from tagi_cy._types import Array, State
+from tagi_cy.layers import GELU
+from tagi_cy.surrogate.posterior import TINY, Data, HeldOut, Job, serial
+
+# Below this variance, what looks like noise is mostly the fit's own error, and rows where that
+# is large should not count for less.
+REAL_NOISE = 1e-3
+
+
+@dataclass(frozen=True)
+class NoiseShape:
+    """The noise variance relative to its mean, as a function of the inputs.
+
+    A network predicts the cube root of the squared residuals, which is close to Gaussian
+    (Wilson and Hilferty). The `slopes` are what cross-validation bears out of that prediction.
+    """
+
+    network: Network
+    slopes: Array  # (Y,); zero for constant noise
+    means: Array  # (Y,)
+    powers: Array  # (Y,): 1 where training weighs the rows by the shape, and 0 elsewhere
+
+    def __call__(self, x: Array) -> Array:
+        return self.from_roots(self.network.predict(x).mean)
+
+    def from_roots(self, predicted: Array) -> Array:
+        # A smooth floor keeps the variance positive, and a ceiling finite far from the data.
+        root = np.minimum(1 + self.slopes * predicted, 10)
+        return np.where(root < 0.3, 0.09 / (0.6 - np.minimum(root, 0.3)), root) ** 3 / self.means
+
+    def weigh(self, data: Data) -> Data:
+        return replace(data, noise=self(data.x) ** self.powers) if self.powers.any() else data
+
+    def state(self) -> State:
+        return vars(self) | {"network": self.network._state()}
+
+    @classmethod
+    def from_state(cls, state: State) -> "NoiseShape":
+        network = serial(Network._from_state(state["network"]))
+        return cls(network, state["slopes"], state["means"], state["powers"])
+
+
+def find_noise_shape(rows: Data, held: HeldOut, job: Job) -> tuple[NoiseShape, Array] | None:
+    """The shape and its cross-validated values at the held-out `rows`, if they show one."""
+    x, wanted = rows.x, job.settings.heteroscedastic
+    # Where the model's own doubt outweighs the noise, its variance already has the shape.
+    noisy = held.noise > np.median(held.var, axis=0)
+    if rows.known or not (wanted or (wanted is None and len(x) >= 50 and noisy.any())):
+        return None
+    roots = np.cbrt((rows.y - held.mean) ** 2 / (held.var + held.noise + TINY))
+    roots = roots / (roots.mean(axis=0) + TINY) - 1
+    layers = dense_layers((x.shape[1], 24, roots.shape[1]), GELU())
+    epochs = int(np.clip(40_000 // len(x), 4, 40))
+
+    def train(chosen: NDArray[np.bool_]) -> Network:
+        network = Network(layers, seed=job.seed, n_threads=job.n_threads)
+        return network.fit(x[chosen], roots[chosen], 1.0, epochs, progress=False)
+
+    fold, predicted = np.random.default_rng(job.seed).permutation(len(x)) % 4, np.empty_like(roots)
+    for k in range(4):
+        predicted[fold == k] = train(fold != k).predict(x[fold == k]).mean
+    length = np.linalg.norm(predicted, axis=0) + TINY
+    slopes = np.sum(predicted * roots, axis=0) / length**2
+    if wanted:
+        slopes = slopes.clip(0.1, 1.2)
+    else:
+        # The slope must be more standard errors than chance would reach in any of the outputs.
+        needed = -NormalDist().inv_cdf(2e-4 / len(slopes)) * roots.std(axis=0) / length
+        slopes = np.where(noisy & (slopes > needed), slopes.clip(0, 1.2), 0)
+    if not slopes.any():
+        return None
+    powers = 1.0 * (held.noise > REAL_NOISE) * (slopes > 0)
+    shape = NoiseShape(serial(train(fold >= 0)), slopes, np.ones(len(slopes)), powers)
+    shape = replace(shape, means=shape.from_roots(predicted).mean(axis=0))
+    return shape, shape.from_roots(predicted)

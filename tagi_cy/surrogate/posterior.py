@@ -1,0 +1,151 @@
+"""What the three posteriors share. Everything here is in standardised units."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import ClassVar, Self
+
+import numpy as np
+
+from tagi_cy._network import Network
+from tagi_cy._types import Array, Indices, State
+from tagi_cy.surrogate.settings import Settings
+
+LEAST_NOISE = 1e-11  # variance
+TINY = 1e-14  # a variance below the rounding of the training data
+MOST_RESIDUALS = 2_000_000  # more add time to the calibration, and nothing else
+
+
+@dataclass(frozen=True)
+class Data:
+    x: Array  # (n, X)
+    y: Array  # (n, Y)
+    noise: Array | None  # (n, Y): the noise variances, or just their ratios
+    known: bool  # whether they are the variances themselves
+
+    def __getitem__(self, rows: Indices) -> "Data":
+        noise = None if self.noise is None else self.noise[rows]
+        return Data(self.x[rows], self.y[rows], noise, self.known)
+
+    def noise_levels(self) -> Array:
+        """What each output's noise is measured against: if known, its median, which a few very
+        noisy rows do not move."""
+        if not self.known or self.noise is None:
+            return np.ones(self.y.shape[1])
+        median = np.median(self.noise, axis=0)
+        return np.maximum(np.where(median > 0, median, self.noise.mean(axis=0)), LEAST_NOISE)
+
+    def precisions(self, levels: Array) -> Array:
+        """The inverse relative noise variances, (n, Y), or (n, 1) if all outputs share them."""
+        if self.noise is None:
+            return np.ones((len(self.x), 1))
+        precisions = 1 / np.maximum(np.maximum(self.noise, LEAST_NOISE) / levels, 1e-4)
+        shared = np.allclose(precisions, precisions[:, :1], rtol=1e-6)
+        return precisions[:, :1] if shared else precisions
+
+
+@dataclass(frozen=True)
+class HeldOut:
+    """Predictions of rows by models that had not seen them."""
+
+    rows: Indices  # (m,)
+    mean: Array  # (m, Y)
+    var: Array  # (m, Y), epistemic and uncalibrated
+    noise: Array  # (Y,): the noise variance that the fit itself arrived at
+    # (Y,): where positive, the calibration is itself uncertain and is pulled towards this factor.
+    usual_scale: Array | None = None
+
+    def thinned(self) -> "HeldOut":
+        most = max(MOST_RESIDUALS // len(self.noise), 200)
+        kept = slice(None, None, -(-len(self.rows) // most))
+        return replace(self, rows=self.rows[kept], mean=self.mean[kept], var=self.var[kept])
+
+
+@dataclass(frozen=True)
+class Job:
+    """How to run a fit; `report` is told the fraction that is done."""
+
+    settings: Settings
+    seed: int
+    n_threads: int | None
+    report: Callable[[float], None]
+
+    def stage(self, index: int, count: int) -> "Job":
+        return replace(self, report=lambda done: self.report((index + done) / count))
+
+
+# Gives the data again, with the noise's shape if the held-out residuals show one.
+Reweigh = Callable[[HeldOut], Data]
+# Of x: the posterior mean and one random deviation from it, each (n, Y).
+Draw = Callable[[Array], tuple[Array, Array]]
+
+
+class Posterior(ABC):
+    """Immutable: a failed or interrupted update leaves the old one as it was."""
+
+    name: ClassVar[str]
+
+    @classmethod
+    @abstractmethod
+    def fit(cls, data: Data, job: Job, reweigh: Reweigh) -> tuple[Self, HeldOut]:
+        """Train with rows held out, call `reweigh` once, and then take in all the rows.
+        Also returns the predictions of those same rows that calibration should go by."""
+
+    @abstractmethod
+    def updated(self, data: Data, job: Job) -> Self: ...
+
+    def with_old_rows(self, data: Data) -> Data | None:
+        """All the rows so far and then these, if the posterior keeps its rows."""
+        return None
+
+    @abstractmethod
+    def moments(self, x: Array) -> tuple[Array, Array]:
+        """The mean and the uncalibrated epistemic variance, on the calling thread."""
+
+    @abstractmethod
+    def mean(self, x: Array) -> Array: ...
+
+    @abstractmethod
+    def draw(self, rng: np.random.Generator) -> Draw: ...
+
+    @property
+    @abstractmethod
+    def widths(self) -> tuple[int, int]:
+        """The numbers of inputs and outputs."""
+
+    @abstractmethod
+    def describe(self) -> str: ...
+
+    @abstractmethod
+    def state(self) -> State: ...
+
+    @classmethod
+    @abstractmethod
+    def from_state(cls, state: State, settings: Settings) -> Self: ...
+
+
+def group_equal_rows(x: Array) -> Indices:
+    """Numbers from 0, by first appearance. Rows are told apart by a random projection."""
+    keys = np.einsum("ij,j->i", x, np.random.default_rng(0).normal(size=x.shape[1]))
+    _, first, group = np.unique(keys, return_index=True, return_inverse=True)
+    return np.argsort(np.argsort(first))[group]
+
+
+def deal_folds(x: Array, n_folds: int, rng: np.random.Generator) -> list[Indices]:
+    """Up to n_folds random sets of rows. Rows with equal inputs share a fold, or each would
+    give away the other's output. That is waived if there are hardly any distinct inputs."""
+    group = group_equal_rows(x)
+    if group.max() + 1 < min(n_folds, 4):
+        group = np.arange(len(x))
+    n_groups = group.max() + 1
+    fold = rng.permutation(n_groups)[group] % n_folds
+    return [np.flatnonzero(fold == k) for k in range(min(n_folds, n_groups))]
+
+
+def all_but(fold: Indices, n: int) -> Indices:
+    return np.delete(np.arange(n), fold)
+
+
+def serial(network: Network) -> Network:
+    """A float64 copy on one thread: a surrogate spreads blocks of rows over the threads itself."""
+    return Network(network.layers, n_threads=1)

@@ -1,0 +1,80 @@
+"""Between the user's units and standardised ones."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from tagi_cy import _validation as check
+from tagi_cy._types import Array, State
+
+# Training data are rounded to this grid, far below any fit's error. Fitting amplifies the last
+# bits, and this way a change of units, which alters only those, gives the very same model.
+GRID = 2.0**-23
+
+
+@dataclass(frozen=True)
+class Scaling:
+    """A column with a scale of zero is constant: it standardises to zero."""
+
+    centre: Array
+    scale: Array
+
+    @classmethod
+    def of(cls, table: Array) -> "Scaling":
+        low, high = table.min(axis=0).astype(float), table.max(axis=0).astype(float)
+        varies = high - low > 4 * np.finfo(float).eps * np.maximum(abs(low), abs(high))
+        # Moments of the data on the unit range neither overflow nor cancel.
+        unit = cls(low, np.where(varies, high - low, 0))
+        sums = np.zeros((2, table.shape[1]))
+        for rows in check.slabs(*table.shape):
+            block = unit.standardise(table[rows])
+            sums += block.sum(axis=0), np.einsum("ij,ij->j", block, block)
+        mean, second = sums / len(table)
+        return cls(low + mean * unit.scale, np.sqrt(np.maximum(second - mean**2, 0)) * unit.scale)
+
+    @classmethod
+    def choose(cls, table: Array, given: tuple[Array, Array] | None, name: str) -> "Scaling":
+        if given is None:
+            return cls.of(table)
+        width = table.shape[1]
+        if any(part.shape not in ((1,), (width,)) for part in given):
+            raise ValueError(f"{name} must have 1 or {width} centres and scales.")
+        return cls(np.resize(given[0], width), np.resize(given[1], width))
+
+    @classmethod
+    def from_state(cls, state: State) -> "Scaling":
+        centre = np.array(state["centre"]).ravel()
+        return cls(centre, np.array(check.shaped(state["scale"], "scale", centre.shape)))
+
+    @property
+    def inverse(self) -> Array:
+        return np.divide(1, self.scale, out=np.zeros(len(self.scale)), where=self.scale > 0)
+
+    def standardise(self, table: Array) -> Array:
+        result: Array = np.subtract(table, self.centre, order="C")
+        result *= self.inverse
+        return result
+
+    def for_training(self, table: Array) -> Array:
+        result = np.empty(table.shape)
+        for rows in check.slabs(*table.shape):
+            result[rows] = np.rint(self.standardise(table[rows]) / GRID) * GRID
+        return result
+
+    def noise_for_training(self, std: Array) -> Array:
+        """Variances, rounded for the same reason."""
+        mantissa, exponent = np.frexp((std * self.inverse) ** 2)
+        return np.asarray(np.ldexp(np.rint(mantissa / GRID) * GRID, exponent))
+
+    def require_constants(self, table: Array, name: str) -> None:
+        """New runs cannot be taken in if they vary where the first ones did not."""
+        constant = np.flatnonzero(self.scale == 0)
+        moved = ~np.isclose(table[:, constant], self.centre[constant], rtol=1e-14, atol=0)
+        if moved.any():
+            raise ValueError(
+                f"Column {constant[moved.any(axis=0)][0]} of {name} was constant when the model "
+                "was fitted, and now is not. Call fit with all the runs."
+            )
+
+    def restore(self, table: Array) -> Array:
+        return table * self.scale + self.centre

@@ -1,0 +1,90 @@
+"""The joint posterior's kernels against plain linear algebra and differences."""
+
+import numpy as np
+import pytest
+import reference
+from support import assert_close, dense, toy_data
+
+import tagi_cy as tg
+from tagi_cy._kernels.condition import Conditioner
+from tagi_cy.surrogate.diagonal import Features
+from tagi_cy.surrogate.last_layer import LastLayerPosterior, Sums
+from tagi_cy.surrogate.member import Architecture, Member, Rows
+from tagi_cy.surrogate.posterior import Data
+
+WIDTHS = (3, 7, 5, 1)
+
+
+def make_member(bend=0.3, noise=0.01):
+    rng = np.random.default_rng(0)
+    member = Member.start(Architecture(WIDTHS, tg.GELU(), warps=True), 1, noise, rng)
+    member.theta[:] = rng.normal(0, member.prior_std)
+    member.theta[-4:] = bend * np.array([1, -1, 0.5, 1])
+    return member
+
+
+def make_rows(n):
+    x, y = toy_data(n, 3, 1)
+    return Rows(x.clip(-2.5, 2.5), y.ravel(), np.random.default_rng(1).uniform(0.5, 2, n))
+
+
+def differences(function, point, step=1e-6):
+    moves = step * np.eye(point.shape[-1])
+    return np.transpose([(function(point + m) - function(point - m)) / (2 * step) for m in moves])
+
+
+@pytest.mark.usefixtures("every_instruction_set")
+@pytest.mark.parametrize("bend", [1e-5, 0.3])
+def test_a_member_is_a_network_between_warps(bend):
+    member, x = make_member(bend), make_rows(150).x
+    theta, bends = np.split(member.theta, [-4])
+    units = np.log1p(bends[:3] * x) / bends[:3]
+    for n_out in WIDTHS[1:]:
+        block, theta = np.split(theta, [(units.shape[1] + 1) * n_out])
+        units = np.column_stack([units, np.ones(len(x))]) @ block.reshape(-1, n_out)
+        units = reference.function(tg.GELU(), units)[0] if n_out > 1 else units
+    assert_close(member.mean(x), np.expm1(bends[3] * units[:, 0]) / bends[3], 1e-12)
+
+
+@pytest.mark.parametrize("bend", [0, 1e-4, 0.3, 4])
+def test_derivatives_match_differences(bend):
+    member, x = make_member(bend), make_rows(150).x
+    kernel, by_inputs = member.architecture.kernel(), np.empty_like(x)
+    kernel.run(member.theta, x, by_inputs=by_inputs)
+    expected = differences(lambda theta: kernel.run(theta, x), member.theta) * member.prior_std
+    assert_close(member.jacobian(x)[1], expected, 1e-7)
+    assert_close(by_inputs, differences(member.mean, x), 1e-7)
+
+
+@pytest.mark.parametrize("n", [30, 2500], ids=["by rows", "by parameters"])
+def test_both_forms_reach_the_mode_and_its_covariance(n):
+    member, rows = make_member(noise=0.2), make_rows(n)
+    member = member.improved(rows, 400, None, False).settled(rows)
+    mean, jacobian = member.jacobian(rows.x)
+    scaled = jacobian * rows.weight[:, None] / member.noise**0.5
+    pull = scaled.T @ ((rows.y - mean) * rows.weight) / member.noise**0.5
+    assert_close(pull, member.theta / member.prior_std, 1e-4)
+
+    cov = np.linalg.inv(np.eye(len(pull)) + scaled.T @ scaled)
+    assert_close(member.moments(rows.x)[1], np.sum(jacobian @ cov * jacobian, axis=1), 1e-9)
+    conditioner = Conditioner(member.architecture.kernel(), rows.x, rows.y, rows.weight)
+    determined = np.empty(len(pull))
+    conditioner.step(member.theta.copy(), member.prior_std, member.noise, 1.0, determined)
+    assert_close(determined, 1 - np.diag(cov), 1e-9)
+
+
+@pytest.mark.parametrize("columns", [1, 2], ids=["shared noise", "noise of its own"])
+def test_the_last_layer_is_bayesian_linear_regression(columns):
+    x, y = toy_data(200, noise=0.1)
+    noise = np.broadcast_to(np.random.default_rng(0).uniform(1, 4, (200, columns)), y.shape)
+    data, features = Data(x, y, noise, known=True), Features(dense([3, 9, 2], tg.GELU()))
+    levels, settings = data.noise_levels(), tg.Surrogate(prior_scale=2)._settings
+    halves = (Sums.of(features, data[rows], levels, 1) for rows in np.split(np.arange(200), 2))
+    posterior, _ = LastLayerPosterior.solve(
+        features, next(halves) + next(halves), levels, True, settings
+    )
+    phi, (mean, var) = features(x), posterior.moments(x)
+    for k in range(2):
+        cov = np.linalg.inv(np.eye(10) * 10 / 2**2 + phi.T @ (phi / noise[:, [k]]))
+        assert_close(mean[:, k], phi @ cov @ phi.T @ (y[:, k] / noise[:, k]), 1e-9)
+        assert_close(var[:, k], np.sum(phi @ cov * phi, axis=1), 1e-9)
