@@ -55,7 +55,7 @@ def test_constant_columns_and_a_handful_of_rows(posterior, n):
     p = model.predict(x)
     assert np.all(p.mean[:, 1] == -7.3)
     assert not p.std[:, 1].any()
-    assert model.validate(x, y).coverage[0] > 0.6
+    assert model.validate(x[:n], y[:n]).coverage[0] > 0.9
     assert model.cross_validation.q2[1] == 1
     with pytest.raises(ValueError, match="Column 3 of x was constant"):
         model.update(x + 1, y)

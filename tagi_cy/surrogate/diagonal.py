@@ -11,6 +11,7 @@ from tagi_cy._compile import dense_layers
 from tagi_cy._network import Network
 from tagi_cy._types import Array, State
 from tagi_cy.surrogate.posterior import (
+    TINY,
     Data,
     Draw,
     HeldOut,
@@ -49,19 +50,24 @@ def _new_network(data: Data, job: Job) -> Network:
 
 
 def _train_until_best(data: Data, held: Data, job: Job) -> tuple[Network, int]:
-    """The network at its least held-out error, and its epochs. Looks are 25% further apart each."""
+    """The latest network whose held-out error is within chance of the least, and its epochs.
+    Each look at that error is a quarter further on than the last."""
     network, fixed = _new_network(data, job), job.settings.iterations
     limit = fixed or int(np.clip(2_000_000 // len(data.x), 3, 300))
-    best, done = (np.inf, network, 0), 0
-    while done < min(limit, fixed or 2 * best[2] + 8):
-        epochs = min(1 + done // 4, limit - done)
+    precisions, chance = held.precisions(data.noise_levels()), 1 / np.sqrt(len(held.x))
+    best, lowest, done = (network, 0), np.inf, 0
+    while done < min(limit, fixed or 2 * best[1] + 8):
+        # Before a few hundred steps, the parameters still follow the latest batch.
+        epochs = min(1 + done // 4 if done else 1 + 4000 // max(len(data.x), 16), limit - done)
         _train(network, data, epochs)
         done += epochs
         job.report(done / limit)
-        error = np.log(np.mean((network.predict(held.x).mean - held.y) ** 2, axis=0) + 1e-12).mean()
-        if error < best[0] or fixed:
-            best = error, copy.deepcopy(network), done
-    return best[1:]
+        squares = (network.predict(held.x).mean - held.y) ** 2 * precisions
+        error = np.log(squares.mean(axis=0) + TINY).mean()
+        lowest = min(lowest, error)
+        if error < lowest + chance or fixed:
+            best = copy.deepcopy(network), done
+    return best
 
 
 def cross_fit(

@@ -37,7 +37,7 @@ class Recipe:
         designs = tuple((n_inputs, *(settings.hidden or HIDDEN[k % 2]), 1) for k in range(count))
         sizes = [count_parameters(widths) for widths in designs]
         step_work = sum(n * size * min(n, size) + min(n, size) ** 3 for size in sizes)
-        steps = settings.iterations or (168 if n < 700 else 144)
+        steps = settings.iterations or (144 if n < 700 else 120)
         return cls(designs, steps, float(steps * step_work))
 
     def architectures(self, settings: Settings) -> list[Architecture]:

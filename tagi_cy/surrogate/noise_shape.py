@@ -4,13 +4,21 @@ from dataclasses import dataclass, replace
 from statistics import NormalDist
 
 import numpy as np
-from numpy.typing import NDArray
 
 from tagi_cy._compile import dense_layers
 from tagi_cy._network import Network
-from tagi_cy._types import Array, State
+from tagi_cy._types import Array, Indices, State
 from tagi_cy.layers import GELU
-from tagi_cy.surrogate.posterior import TINY, Data, HeldOut, Job, serial
+from tagi_cy.surrogate.posterior import (
+    TINY,
+    Data,
+    HeldOut,
+    Job,
+    all_but,
+    deal_folds,
+    group_equal_rows,
+    serial,
+)
 
 # Below this variance, what looks like noise is mostly the fit's own error, and rows where that
 # is large should not count for less.
@@ -36,7 +44,8 @@ class NoiseShape:
     def from_roots(self, predicted: Array) -> Array:
         # A smooth floor keeps the variance positive, and a ceiling finite far from the data.
         root = np.minimum(1 + self.slopes * predicted, 10)
-        return np.where(root < 0.3, 0.09 / (0.6 - np.minimum(root, 0.3)), root) ** 3 / self.means
+        root = np.where(root < 0.3, 0.09 / (0.6 - np.minimum(root, 0.3)), root)
+        return np.asarray(root**3 / self.means)
 
     def weigh(self, data: Data) -> Data:
         return replace(data, noise=self(data.x) ** self.powers) if self.powers.any() else data
@@ -62,24 +71,27 @@ def find_noise_shape(rows: Data, held: HeldOut, job: Job) -> tuple[NoiseShape, A
     layers = dense_layers((x.shape[1], 24, roots.shape[1]), GELU())
     epochs = int(np.clip(40_000 // len(x), 4, 40))
 
-    def train(chosen: NDArray[np.bool_]) -> Network:
+    def train(chosen: Indices) -> Network:
         network = Network(layers, seed=job.seed, n_threads=job.n_threads)
         return network.fit(x[chosen], roots[chosen], 1.0, epochs, progress=False)
 
-    fold, predicted = np.random.default_rng(job.seed).permutation(len(x)) % 4, np.empty_like(roots)
-    for k in range(4):
-        predicted[fold == k] = train(fold != k).predict(x[fold == k]).mean
+    predicted = np.empty_like(roots)
+    for fold in deal_folds(x, 4, np.random.default_rng(job.seed)):
+        predicted[fold] = train(all_but(fold, len(x))).predict(x[fold]).mean
     length = np.linalg.norm(predicted, axis=0) + TINY
     slopes = np.sum(predicted * roots, axis=0) / length**2
     if wanted:
         slopes = slopes.clip(0.1, 1.2)
     else:
         # The slope must be more standard errors than chance would reach in any of the outputs.
-        needed = -NormalDist().inv_cdf(2e-4 / len(slopes)) * roots.std(axis=0) / length
+        # Repeats of an input share the model's error there, so they count as one row.
+        repeats = len(x) / (group_equal_rows(x).max() + 1)
+        standard_error = roots.std(axis=0) * repeats**0.5 / length
+        needed = -NormalDist().inv_cdf(2e-4 / len(slopes)) * standard_error
         slopes = np.where(noisy & (slopes > needed), slopes.clip(0, 1.2), 0)
     if not slopes.any():
         return None
     powers = 1.0 * (held.noise > REAL_NOISE) * (slopes > 0)
-    shape = NoiseShape(serial(train(fold >= 0)), slopes, np.ones(len(slopes)), powers)
+    shape = NoiseShape(serial(train(np.arange(len(x)))), slopes, np.ones(len(slopes)), powers)
     shape = replace(shape, means=shape.from_roots(predicted).mean(axis=0))
     return shape, shape.from_roots(predicted)
