@@ -19,12 +19,9 @@ IS_X86 = sysconfig.get_platform().lower().endswith(("x86_64", "amd64"))
 GNU_FLAGS = ["-O3", "-g0", "-fno-math-errno", "-fno-trapping-math", "-fno-strict-aliasing"]
 GNU_FLAGS += ["-Wno-unused-function"]  # Cython emits converters that it never calls
 # Register tiles take their sizes as arguments, which only inlining turns into constants.
-GNU_SIMD_FLAGS = [
-    "-DCYTHON_INLINE=inline __attribute__((always_inline))",
-    "-fno-inline-functions-called-once",
-    "-fno-tree-loop-distribute-patterns",
-    "-fno-wrapv",
-]
+GNU_SIMD_FLAGS = ["-DCYTHON_INLINE=inline __attribute__((always_inline))", "-fno-wrapv"]
+# These keep small products out of a large stack frame and of memcpy. Clang refuses them.
+GCC_SIMD_FLAGS = ["-fno-inline-functions-called-once", "-fno-tree-loop-distribute-patterns"]
 AVX2 = ["-mavx2", "-mfma"]
 AVX512 = [*AVX2, "-mavx512f", "-mavx512dq", "-mavx512vl", "-mprefer-vector-width=512"]
 INSTRUCTION_SETS = {
@@ -37,6 +34,8 @@ OPENMP = {
     "gnu": [(["-fopenmp"], ["-fopenmp"]), (["-Xpreprocessor", "-fopenmp"], ["-lomp"])],
     "msvc": [(["/openmp"], [])],
 }
+EMPTY = "int main(void) { return 0; }\n"
+USES_OPENMP = "#include <omp.h>\nint main(void) { return omp_get_max_threads(); }\n"
 
 
 class BuildKernels(build_ext):
@@ -45,12 +44,14 @@ class BuildKernels(build_ext):
     def build_extensions(self) -> None:
         family = "msvc" if self.compiler.compiler_type == "msvc" else "gnu"
         openmp_compile, openmp_link = self.find_openmp(family)
+        simd_flags = []
+        if family == "gnu":
+            simd_flags = GNU_SIMD_FLAGS + GCC_SIMD_FLAGS * self.builds(EMPTY, GCC_SIMD_FLAGS, [])
         for extension in self.extensions:
             name = extension.name.rpartition(".")[2]
             flags = list(GNU_FLAGS) if family == "gnu" else []
             if name in INSTRUCTION_SETS:
-                flags += INSTRUCTION_SETS[name][family]
-                flags += GNU_SIMD_FLAGS if family == "gnu" else []
+                flags += INSTRUCTION_SETS[name][family] + simd_flags
             if name == "team":
                 flags += openmp_compile
                 extension.extra_link_args = openmp_link
@@ -58,22 +59,21 @@ class BuildKernels(build_ext):
         self.parallel = self.parallel or min(os.cpu_count() or 1, 8)
         super().build_extensions()
 
-    def find_openmp(self, family: str) -> tuple[list[str], list[str]]:
-        candidates = [] if os.environ.get("TAGI_CY_OPENMP") == "0" else OPENMP[family]
+    def builds(self, program: str, compile_flags: list[str], link_flags: list[str]) -> bool:
         with tempfile.TemporaryDirectory() as folder:
-            probe = Path(folder, "probe.c")
-            probe.write_text("#include <omp.h>\nint main(void) { return omp_get_max_threads(); }\n")
-            for compile_flags, link_flags in candidates:
-                try:
-                    objects = self.compiler.compile(
-                        [str(probe)], folder, extra_postargs=compile_flags
-                    )
-                    self.compiler.link_executable(
-                        objects, "probe", folder, extra_postargs=link_flags
-                    )
-                except (CompileError, LinkError):
-                    continue
-                return compile_flags, link_flags
+            source = Path(folder, "probe.c")
+            source.write_text(program)
+            try:
+                objects = self.compiler.compile([str(source)], folder, extra_postargs=compile_flags)
+                self.compiler.link_executable(objects, "probe", folder, extra_postargs=link_flags)
+            except (CompileError, LinkError):
+                return False
+        return True
+
+    def find_openmp(self, family: str) -> tuple[list[str], list[str]]:
+        for flags in [] if os.environ.get("TAGI_CY_OPENMP") == "0" else OPENMP[family]:
+            if self.builds(USES_OPENMP, *flags):
+                return flags
         warnings.warn("Building without OpenMP: tagi_cy will run on one thread.", stacklevel=1)
         return [], []
 

@@ -54,14 +54,15 @@ def _scale_epistemic(squares: Array, var: Array, noise: Array) -> Array:
 
 
 def _replicate_noise(rows: Data, shape: Array) -> Array:
-    """The noise level that repeated inputs show, whatever the model; NaN with under ten repeats.
-    A row that repeats its output too is a copy of a record, and does not count."""
+    """The noise level that repeated inputs show, whatever the model; NaN if there are too few
+    to speak for all rows. A row that repeats its output too is a copy of a record, and does not count."""
     group = group_equal_rows(rows.x)
     counts, sums = np.bincount(group), np.zeros((group.max() + 1, rows.y.shape[1]))
     np.add.at(sums, group, rows.y)
     squares = (rows.y - (sums / counts[:, None])[group]) ** 2
     repeats = (1 - 1 / counts[group]) @ (squares > TINY)
-    return np.where(repeats >= 10, np.sum(squares / shape, axis=0) / np.maximum(repeats, 1), np.nan)
+    enough = repeats >= max(10, len(group) / 5)
+    return np.where(enough, np.sum(squares / shape, axis=0) / np.maximum(repeats, 1), np.nan)
 
 
 def calibrate(
@@ -76,7 +77,9 @@ def calibrate(
     scale = _scale_total(squares, var + (held.noise + TINY) * values)
     noise, measured = scale * (held.noise + TINY), _replicate_noise(rows, values)
     if held.usual_scale is not None:
-        scale = np.where(held.usual_scale > 0, scale**0.7 * held.usual_scale**0.3, scale)
+        pull = 0.3 * min(1, 1000 / len(var))
+        pulled = scale ** (1 - pull) * held.usual_scale**pull
+        scale = np.where(held.usual_scale > 0, pulled, scale)
     if (repeated := ~np.isnan(measured)).any():
         noise = np.where(repeated, measured, noise)
         scale = np.where(repeated, _scale_epistemic(squares, var, noise * values), scale)

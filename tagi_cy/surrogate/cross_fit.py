@@ -104,10 +104,12 @@ class CrossFit:
         return np.array([np.mean(residual**2) + LEAST_NOISE for residual in residuals])
 
     def _train(self, limit: int) -> None:
-        """Keep the latest state whose held-out error is within chance of the least."""
+        """Go on while the held-out error is within chance of its least. If it stays clearly
+        above, go back to the latest state that was close to it."""
         training, members = self._training(self.folds), self.members
-        chance = 3 / np.sqrt(sum(map(len, self.folds)))
-        lowest, done, self.steps = np.inf, 0, 0
+        chance = 1 / np.sqrt(sum(map(len, self.folds)))
+        lowest, done, close = np.inf, 0, (members, 0)
+        self.steps = 0
         while done < limit and done - self.steps < PATIENCE:
             count = min(3 if done < 12 else 6 if done < 48 else 12, limit - done)
             members = advance(members, training, count, self.job, self.least_noise)
@@ -115,9 +117,13 @@ class CrossFit:
             self.job.report(0.9 * done / limit)
             score = np.log(self._errors(members)).mean()
             lowest = min(lowest, score)
-            if score < lowest + chance or self.job.settings.iterations:
+            if score < lowest + chance:
+                close = members, done
+            if score < lowest + 3 * chance or self.job.settings.iterations:
                 self.members, self.steps = members, done
         self.overfits = done - self.steps >= PATIENCE
+        if self.overfits:
+            self.members, self.steps = close
 
     def weigh_members(self) -> Unseen:
         """Leave-one-out errors show how the members' errors cancel, but are too small, because the
@@ -131,7 +137,9 @@ class CrossFit:
         for index, fold in enumerate(self.folds):
             held[index, fold] = True
         left_out = np.mean((error * self.rows.weight) ** 2, axis=1) + LEAST_NOISE
-        weights = (self._errors(self.members) * left_out) ** -0.75
+        errors = self._errors(self.members)
+        # Where members overfit, a small leave-one-out error is a sign of just that.
+        weights = errors**-0.5 if self.overfits else (errors * left_out) ** -0.75
         self.weights = weights / weights.sum()
 
         noise = np.array([member.noise for member in self.members])

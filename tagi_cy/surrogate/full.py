@@ -20,7 +20,7 @@ from tagi_cy.surrogate.settings import Settings
 # Members alternate between these hidden layers. Wider ones were slower and no more accurate.
 HIDDEN = (16, 12), (12, 10, 8)
 # The factor on J Σ Jᵀ that gives 95% coverage on a typical noise-free test function.
-USUAL_SCALE = 0.45
+USUAL_SCALE = 0.55
 
 
 @dataclass(frozen=True)
