@@ -3,7 +3,7 @@
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from numpy.typing import ArrayLike
 
@@ -12,6 +12,17 @@ from tagi_cy._results import Prediction
 from tagi_cy._runs import Columns
 from tagi_cy._types import Array, Names, State
 from tagi_cy._validation import whole_number
+
+if TYPE_CHECKING:
+    from tagi_cy._network import Network
+
+
+class Layerwise(NamedTuple):
+    """A model's mean as after(network(before(x))); the network's parameters are fixed."""
+
+    network: "Network"
+    before: Callable[[Array], Array] | None = None
+    after: Callable[[Array], Array] | None = None
 
 
 class Model(ABC):
@@ -25,6 +36,38 @@ class Model(ABC):
 
     @abstractmethod
     def predict(self, x: ArrayLike) -> Prediction: ...
+
+    def predict_mean(self, x: ArrayLike) -> Array:
+        """The mean of `predict`, faster where the variance costs extra."""
+        return self.predict(x).mean
+
+    @abstractmethod
+    def jacobian(self, x: ArrayLike) -> Array:
+        """(n, Y, X): the derivatives of the predicted mean."""
+
+    @abstractmethod
+    def jacobian_var(self, x: ArrayLike) -> Array:
+        """(n, Y, X): the epistemic variance of the derivatives."""
+
+    def layerwise(self) -> Layerwise | None:
+        return None
+
+    def expected_q2(self) -> Array | None:
+        """(Y,): the Q² to expect on new data, if the model has measured it."""
+        return None
+
+    @property
+    @abstractmethod
+    def n_inputs(self) -> int: ...
+
+    @property
+    @abstractmethod
+    def n_outputs(self) -> int: ...
+
+    @property
+    def flat(self) -> bool:
+        """Whether y was one-dimensional, and so predictions are."""
+        return self._columns.flat
 
     @abstractmethod
     def draw(self, seed: int) -> Callable[[ArrayLike], Array]:

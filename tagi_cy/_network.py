@@ -11,12 +11,13 @@ from tagi_cy._compile import compile_plan, input_width, noise_head, rule_code
 from tagi_cy._kernels.plan import Plan
 from tagi_cy._kernels.predict import predict
 from tagi_cy._kernels.train import train
-from tagi_cy._model import Model
+from tagi_cy._model import Layerwise, Model
 from tagi_cy._progress import progress_bar
 from tagi_cy._propagation import OVERFLOW, propagate, read_gaussian
 from tagi_cy._results import Moments, Prediction
 from tagi_cy._runs import Columns, Runs, read_runs
 from tagi_cy._runtime import map_rows, run_kernel
+from tagi_cy._tangents import derivative_moments
 from tagi_cy._types import Array, Rule, State
 from tagi_cy.layers import KINDS, Layer
 
@@ -234,6 +235,30 @@ class Network(Model):
             plan = self._twin_plan([layer.copy() for layer in self._layers], check.FLOATS[0])
         full = covariance == "full"
         return propagate(plan, code, inputs, full, parameter_uncertainty, self._n_threads)
+
+    def _derivatives(self, x: Any, uncertain: bool) -> tuple[Array, ...]:
+        table = check.as_rows(x, "x", self._n_inputs, self.input_names)
+        check.require_finite(table, "x", self.input_names)
+        return map_rows(
+            lambda rows: derivative_moments(self._layers, rows, uncertain),
+            table,
+            max(self._plan.widths) * max(self._n_inputs, 16),
+            self._n_threads,
+        )
+
+    def jacobian(self, x: ArrayLike) -> Array:
+        """(n, Y, X): the derivatives of the predicted mean."""
+        return self._derivatives(x, self.rule != "linear")[0]
+
+    def jacobian_var(self, x: ArrayLike) -> Array:
+        return self._derivatives(x, True)[1]
+
+    def layerwise(self) -> Layerwise:
+        network = Network(self._layers, input_shape=(self._n_inputs,), n_threads=self._n_threads)
+        for layer in network.layers:
+            for group in layer.shapes():
+                layer.arrays[f"{group}_var"][...] = 0
+        return Layerwise(network)
 
     def _twin_plan(self, layers: Sequence[Layer], dtype: np.dtype[Any]) -> Plan:
         return compile_plan(layers, None, self._n_inputs, dtype, self.seed)

@@ -51,6 +51,20 @@ cdef inline Warped warp_output(double g, double bend) noexcept nogil:
     return Warped(value, slope, (g * slope - value) / bend)
 
 
+def warp(cnp.ndarray table, cnp.ndarray bends, bint of_outputs):
+    """Each column of a contiguous table through its warp."""
+    cdef cnp.ndarray result = np.empty_like(table)
+    cdef Py_ssize_t i, width = len(bends)
+    cdef double value, bend
+    for i in range(table.size):
+        value, bend = data(table)[i], data(bends)[i % width]
+        if of_outputs:
+            data(result)[i] = warp_output(value, bend).value
+        else:
+            data(result)[i] = warp_input(value, bend).value
+    return result
+
+
 cdef inline double* row_of(const Slot* slot, char* array, Py_ssize_t row) noexcept nogil:
     return <double*>(array + row * slot.row_step)
 

@@ -1,3 +1,5 @@
+from tagi_cy._types import Array
+
 class Operation:
     @property
     def source(self) -> int: ...
@@ -5,3 +7,4 @@ class Operation:
 
 class Activation(Operation):
     def __init__(self, source: int, family: str, slope: float = 0) -> None: ...
+    def evaluate(self, table: object, z: Array) -> tuple[Array, Array]: ...

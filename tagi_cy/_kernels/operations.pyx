@@ -1,6 +1,10 @@
 """What a plan asks of each operation, and the elementwise ones."""
 
 cimport cython
+cimport numpy as cnp
+from cpython.pycapsule cimport PyCapsule_GetPointer
+
+import numpy as np
 
 from tagi_cy._kernels.covariance cimport through_activation
 from tagi_cy._kernels.state cimport Slot, advance
@@ -8,6 +12,8 @@ from tagi_cy._kernels.table cimport (
     GELU, LINEAR, RECTIFIER, ROW_BYTES, Kernels, count_blocks, round_up,
 )
 from tagi_cy._kernels.team cimport Task, run
+
+cnp.import_array()
 
 cdef enum:
     SPAN = 16384  # bytes of each array in one elementwise task
@@ -126,6 +132,17 @@ cdef class Activation(Operation):
         self.source = source
         self.function.family = {"rectifier": RECTIFIER, "gelu": GELU}[family]
         self.function.slope = slope
+
+    def evaluate(self, table, z):
+        """The plain function and its derivative, with a float64 table."""
+        cdef Kernels* kernels = <Kernels*>PyCapsule_GetPointer(table, "tagi_cy.Kernels")
+        cdef cnp.ndarray given = np.ascontiguousarray(z, np.float64)
+        cdef cnp.ndarray value = np.empty_like(given), gain = np.empty_like(given)
+        cdef Py_ssize_t n = given.size
+        with nogil:
+            kernels.activate(self.function, LINEAR, n, given.data, NULL, value.data, NULL,
+                             gain.data)
+        return value, gain
 
     cdef Py_ssize_t place(self, Py_ssize_t width, Py_ssize_t itemsize, Py_ssize_t offset) noexcept:
         self.work = 30.0 * itemsize * width

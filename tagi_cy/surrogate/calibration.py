@@ -55,7 +55,7 @@ def _scale_epistemic(squares: Array, var: Array, noise: Array) -> Array:
 
 def _replicate_noise(rows: Data, shape: Array) -> Array:
     """The noise level that repeated inputs show, whatever the model; NaN if there are too few
-    to speak for all rows. A row that repeats its output too is a copy of a record, and does not count."""
+    to speak for all rows. A row that repeats its output too is a copy, and does not count."""
     group = group_equal_rows(rows.x)
     counts, sums = np.bincount(group), np.zeros((group.max() + 1, rows.y.shape[1]))
     np.add.at(sums, group, rows.y)

@@ -1,6 +1,7 @@
 """posterior="diagonal": the published method, stopped and calibrated on held-out rows."""
 
 import copy
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Self, TypeVar, final
@@ -10,12 +11,14 @@ import numpy as np
 from tagi_cy._compile import dense_layers
 from tagi_cy._network import Network
 from tagi_cy._types import Array, State
+from tagi_cy.surrogate.layerwise import stack_of
 from tagi_cy.surrogate.posterior import (
     TINY,
     Data,
     Draw,
     HeldOut,
     Job,
+    Layered,
     Posterior,
     Reweigh,
     all_but,
@@ -147,15 +150,39 @@ class DiagonalPosterior(Posterior):
     def mean(self, x: Array) -> Array:
         return self.network.predict(x).mean
 
+    def jacobian(self, x: Array) -> Array:
+        return self.network.jacobian(x)
+
+    def layerwise(self) -> Layered:
+        return Layered(stack_of(self.network), np.eye(self.network.n_outputs))
+
+    @functools.cached_property
+    def _output_layer(self) -> tuple[Features, Array]:
+        last = self.network.layers[-1]
+        return Features(self.network), np.column_stack([last.weight_var, last.bias_var])
+
+    def _basis(self, x: Array) -> tuple[Array, Array]:
+        """A deviation is the output layer's, scaled at each point to the whole diagonal variance.
+        These are its features (n, H) and that scale (n, Y)."""
+        features, variances = self._output_layer
+        phi = features(x)
+        return phi, np.sqrt(self.moments(x)[1] / (phi**2 @ variances.T))
+
+    def difference_var(self, a: Array, b: Array) -> Array:
+        (phi, scale), (other, other_scale) = self._basis(a), self._basis(b)
+        change, growth, variances = phi - other, scale - other_scale, self._output_layer[1].T
+        return np.asarray(
+            scale**2 * (change**2 @ variances)
+            + 2 * scale * growth * (change * other @ variances)
+            + growth**2 * (other**2 @ variances)
+        )
+
     def draw(self, rng: np.random.Generator) -> Draw:
-        """The output layer's deviation, scaled at each point to the whole diagonal variance."""
-        features, last = Features(self.network), self.network.layers[-1]
-        variances = np.column_stack([last.weight_var, last.bias_var])
-        moves = rng.normal(0, np.sqrt(variances))
+        moves = rng.normal(0, np.sqrt(self._output_layer[1]))
 
         def evaluate(x: Array) -> tuple[Array, Array]:
-            (mean, var), phi = self.moments(x), features(x)
-            return mean, phi @ moves.T * np.sqrt(var / (phi**2 @ variances.T))
+            phi, scale = self._basis(x)
+            return self.mean(x), phi @ moves.T * scale
 
         return evaluate
 

@@ -68,6 +68,17 @@ class Ensemble:
         values = np.array([*means, *(member.mean(x) for member in self.members[len(within) :])])
         return self.weights @ values, within @ np.array(variances)
 
+    def jacobian(self, x: Array) -> Array:
+        return np.tensordot(self.weights, [member.slopes(x) for member in self.members], 1)
+
+    def difference_var(self, a: Array, b: Array) -> Array:
+        total = np.zeros(len(a))
+        for member, weight in zip(self.members, self.settled_weights, strict=False):
+            assert member.factor is not None
+            change = (member.jacobian(a)[1] - member.jacobian(b)[1]) @ member.factor.T
+            total += weight * np.sum(change**2, axis=1)
+        return total
+
     def draw(self, rng: np.random.Generator) -> Callable[[Array], Array]:
         """A deviation from the mean, J δ with δ ~ N(0, Σ). It is linearised because good fits lie
         in a narrow, curved valley, which parameters drawn from Σ would leave."""

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Self, final
 
 import numpy as np
+from scipy.linalg import block_diag
 
 from tagi_cy import _validation as check
 from tagi_cy._limits import require_memory
@@ -13,8 +14,18 @@ from tagi_cy._runtime import thread_count
 from tagi_cy._types import Array, State
 from tagi_cy.surrogate.cross_fit import CrossFit, Unseen
 from tagi_cy.surrogate.ensemble import Ensemble
+from tagi_cy.surrogate.layerwise import side_by_side
 from tagi_cy.surrogate.member import Architecture, Member, Rows, count_parameters
-from tagi_cy.surrogate.posterior import LEAST_NOISE, Data, Draw, HeldOut, Job, Posterior, Reweigh
+from tagi_cy.surrogate.posterior import (
+    LEAST_NOISE,
+    Data,
+    Draw,
+    HeldOut,
+    Job,
+    Layered,
+    Posterior,
+    Reweigh,
+)
 from tagi_cy.surrogate.settings import Settings
 
 # Members alternate between these hidden layers. Wider ones were slower and no more accurate.
@@ -114,6 +125,20 @@ class FullPosterior(Posterior):
 
     def mean(self, x: Array) -> Array:
         return np.transpose([ensemble.mean(x) for ensemble in self.ensembles])
+
+    def jacobian(self, x: Array) -> Array:
+        return np.stack([ensemble.jacobian(x) for ensemble in self.ensembles], axis=1)
+
+    def difference_var(self, a: Array, b: Array) -> Array:
+        return np.transpose([ensemble.difference_var(a, b) for ensemble in self.ensembles])
+
+    def layerwise(self) -> Layered:
+        members = (member for ensemble in self.ensembles for member in ensemble.members)
+        stacks, bends = zip(*(member.unpacked() for member in members), strict=True)
+        mixing = block_diag(*(ensemble.weights[:, None] for ensemble in self.ensembles))
+        table = np.array(bends)
+        warps = (table[:, :-1].flatten(), table[:, -1].flatten()) if table.size else None
+        return Layered(side_by_side(stacks), mixing, warps)
 
     def draw(self, rng: np.random.Generator) -> Draw:
         draws = [ensemble.draw(rng) for ensemble in self.ensembles]

@@ -14,9 +14,20 @@ from tagi_cy import _validation as check
 from tagi_cy._limits import require_memory
 from tagi_cy._network import Network
 from tagi_cy._runtime import parallel_map
+from tagi_cy._tangents import derivative_moments
 from tagi_cy._types import Array, State
 from tagi_cy.surrogate.diagonal import Features, cross_fit, describe_network
-from tagi_cy.surrogate.posterior import LEAST_NOISE, Data, Draw, HeldOut, Job, Posterior, Reweigh
+from tagi_cy.surrogate.layerwise import stack_of
+from tagi_cy.surrogate.posterior import (
+    LEAST_NOISE,
+    Data,
+    Draw,
+    HeldOut,
+    Job,
+    Layered,
+    Posterior,
+    Reweigh,
+)
 from tagi_cy.surrogate.settings import Settings
 
 
@@ -108,12 +119,27 @@ class LastLayerPosterior(Posterior):
         sums = self.sums + Sums.of(self.features, data, self.levels, job.n_threads)
         return self.solve(self.features, sums, self.levels, data.known, job.settings)[0]
 
+    def _variance(self, phi: Array) -> Array:
+        if len(self.bases) == 1:
+            return (phi @ self.bases[0]) ** 2 @ self.variances.T
+        return np.transpose(
+            [(phi @ q) ** 2 @ v for q, v in zip(self.bases, self.variances, strict=True)]
+        )
+
     def moments(self, x: Array) -> tuple[Array, Array]:
         phi = self.features(x)
-        if len(self.bases) == 1:
-            return phi @ self.weights.T, (phi @ self.bases[0]) ** 2 @ self.variances.T
-        var = [(phi @ q) ** 2 @ v for q, v in zip(self.bases, self.variances, strict=True)]
-        return phi @ self.weights.T, np.transpose(var)
+        return phi @ self.weights.T, self._variance(phi)
+
+    def difference_var(self, a: Array, b: Array) -> Array:
+        return self._variance(self.features(a) - self.features(b))
+
+    def jacobian(self, x: Array) -> Array:
+        slopes = derivative_moments(self.features.network.layers[:-1], x, uncertain=False)[0]
+        return np.asarray(self.weights[:, :-1] @ slopes)
+
+    def layerwise(self) -> Layered:
+        stack = [*stack_of(self.features.network)[:-1], self.weights.T]
+        return Layered(stack, np.eye(len(self.weights)))
 
     def mean(self, x: Array) -> Array:
         return self.features(x) @ self.weights.T

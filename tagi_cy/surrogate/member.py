@@ -162,6 +162,18 @@ class Member:
     def settled(self, rows: Rows) -> "Member":
         return self.conditioned(rows)[0]
 
+    def slopes(self, x: Array) -> Array:
+        """(n, X): the derivatives by the inputs."""
+        slopes = np.empty_like(x)
+        self.architecture.kernel().run(self.theta, x, by_inputs=slopes)
+        return slopes
+
+    def unpacked(self) -> tuple[list[Array], Array]:
+        """Each layer's weights (in, out) with its biases below, and the bends."""
+        shapes = [(n_in + 1, n_out) for n_in, n_out in pairwise(self.architecture.widths)]
+        *parts, bends = np.split(self.theta, np.cumsum([rows * n for rows, n in shapes]))
+        return [part.reshape(shape) for part, shape in zip(parts, shapes, strict=True)], bends
+
     def mean(self, x: Array) -> Array:
         return self.architecture.kernel().run(self.theta, x)
 

@@ -1,54 +1,25 @@
 """The front door: raw simulator runs in, calibrated predictions out."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, Literal, Self, final
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from tagi_cy import _validation as check
-from tagi_cy._model import Model
+from tagi_cy._model import Layerwise, Model
 from tagi_cy._progress import progress_bar
 from tagi_cy._results import Prediction
 from tagi_cy._runs import Columns, Runs, read_runs
-from tagi_cy._runtime import map_rows, serial_blas
+from tagi_cy._runtime import serial_blas
 from tagi_cy._types import Array, State
 from tagi_cy.layers import GELU, Layer
-from tagi_cy.surrogate.calibration import Calibration, calibrate
-from tagi_cy.surrogate.diagonal import DiagonalPosterior
-from tagi_cy.surrogate.full import FullPosterior, Recipe
-from tagi_cy.surrogate.last_layer import LastLayerPosterior
-from tagi_cy.surrogate.noise_shape import find_noise_shape
-from tagi_cy.surrogate.posterior import Data, HeldOut, Job, Posterior
+from tagi_cy.surrogate.fitted import Fitted
+from tagi_cy.surrogate.posterior import Data, Job
 from tagi_cy.surrogate.scaling import Scaling
 from tagi_cy.surrogate.settings import Settings, arguments_from_state
 from tagi_cy.surrogate.validation import Validation
-
-POSTERIORS: dict[str, type[Posterior]] = {
-    kind.name: kind for kind in (FullPosterior, LastLayerPosterior, DiagonalPosterior)
-}
-
-
-@dataclass(frozen=True)
-class Fitted:
-    inputs: Scaling
-    outputs: Scaling
-    posterior: Posterior
-    calibration: Calibration
-    cross_validation: Validation
-    noise_known: bool
-    n_rows: int  # when it was last calibrated
-
-
-def _choose_posterior(data: Data, settings: Settings) -> str:
-    if settings.posterior != "auto":
-        return settings.posterior
-    (n, n_inputs), n_outputs = data.x.shape, data.y.shape[1]
-    # Each output has its own members, whose steps cost at least this much in overhead.
-    work = n_outputs * max(Recipe.choose(n, n_inputs, settings).work, 2e10)
-    affordable = n <= 20_000 and n_inputs <= 100 and work <= 4e12
-    return "full" if affordable or settings.needs_full else "last_layer"
 
 
 def _standardise(runs: Runs, inputs: Scaling, outputs: Scaling) -> Data:
@@ -158,29 +129,11 @@ class Surrogate(Model):
         outputs = Scaling.choose(runs.used(runs.y), settings.y_scaling, "y_scaling")
         with progress_bar(100, "%", progress) as report, serial_blas:
             job = Job(settings, self.seed, self.n_threads, lambda done: report(int(100 * done)))
-            result = self._fit(
+            result = Fitted.of(
                 _standardise(runs, inputs, outputs), inputs, outputs, runs.columns, job
             )
         self._commit(result, runs)
         return self
-
-    @staticmethod
-    def _fit(data: Data, inputs: Scaling, outputs: Scaling, columns: Columns, job: Job) -> Fitted:
-        found = None
-
-        def reweigh(held: HeldOut) -> Data:
-            nonlocal found
-            held = held.thinned()
-            found = find_noise_shape(data[held.rows], held, job)
-            return found[0].weigh(data) if found else data
-
-        posterior, held = POSTERIORS[_choose_posterior(data, job.settings)].fit(data, job, reweigh)
-        held = held.thinned()
-        rows = data[held.rows]
-        calibration, var = calibrate(rows, held, found)
-        y, mean, var = outputs.restore(rows.y), outputs.restore(held.mean), var * outputs.scale**2
-        scores = Validation.of(y, mean, var, columns.flat, columns.output_names)
-        return Fitted(inputs, outputs, posterior, calibration, scores, data.known, len(data.x))
 
     def _commit(self, result: Fitted, runs: Runs) -> None:
         self._result, self._columns = result, runs.columns
@@ -217,63 +170,43 @@ class Surrogate(Model):
             whole = fitted.posterior.with_old_rows(data)
             if whole is not None and len(whole.x) >= 2 * fitted.n_rows:
                 whole = whole if whole.known else replace(whole, noise=None)
-                result = self._fit(whole, fitted.inputs, fitted.outputs, runs.columns, job)
+                result = Fitted.of(whole, fitted.inputs, fitted.outputs, runs.columns, job)
             else:
                 result = replace(fitted, posterior=fitted.posterior.updated(data, job))
         self._commit(result, runs)
         return self
 
     def _over_rows(
-        self,
-        function: Callable[[Array], tuple[Array, ...]],
-        x: Any,
-        fitted: Fitted,
-        columns: Columns,
+        self, function: Callable[[Array], tuple[Array, ...]], x: Any
     ) -> tuple[Array, ...]:
-        """A function of standardised rows, whose results have the outputs along their axis 1."""
-        table = check.as_rows(x, "x", len(fitted.inputs.centre), columns.input_names)
-        check.require_finite(table, "x", columns.input_names)
-
-        def run(rows: Array) -> tuple[Array, ...]:
-            with np.errstate(over="ignore", invalid="ignore"):
-                arrays = function(fitted.inputs.standardise(rows))
-            if not all(np.isfinite(array).all() for array in arrays):
-                raise FloatingPointError(
-                    "The result overflows: x is far outside the training data."
-                )
-            return tuple(array[:, 0] for array in arrays) if columns.flat else arrays
-
-        return map_rows(run, table, table.shape[1] + len(fitted.outputs.centre), self.n_threads)
+        return self._fitted.over_rows(function, x, self._columns, self.n_threads)
 
     def predict(self, x: ArrayLike) -> Prediction:
         """The outputs at x (n, X), in the user's units."""
-        fitted = self._fitted
-        calibration, units = fitted.calibration, fitted.outputs.scale**2
+        return Prediction(*self._over_rows(self._fitted.moments, x))
 
-        def moments(rows: Array) -> tuple[Array, ...]:
-            mean, var = fitted.posterior.moments(rows)
-            noise = calibration.noise_at(rows)
-            return (
-                fitted.outputs.restore(mean),
-                var * (calibration.epistemic * units),
-                noise * units,
-            )
+    def predict_mean(self, x: ArrayLike) -> Array:
+        return self._over_rows(self._fitted.mean, x)[0]
 
-        return Prediction(*self._over_rows(moments, x, fitted, self._columns))
+    def jacobian(self, x: ArrayLike) -> Array:
+        """(n, Y, X): the derivatives of the predicted mean."""
+        return self._over_rows(self._fitted.jacobian, x)[0]
+
+    def jacobian_var(self, x: ArrayLike) -> Array:
+        return self._over_rows(self._fitted.jacobian_var, x)[0]
+
+    def layerwise(self) -> Layerwise:
+        return self._fitted.layerwise(self._settings.activation)
+
+    def expected_q2(self) -> Array:
+        return np.atleast_1d(self.cross_validation.q2)
 
     def draw(self, seed: int) -> Callable[[ArrayLike], Array]:
         """One noise-free function from the posterior. Draws have the mean and the
         `epistemic_var` of `predict`."""
         fitted, columns = self._fitted, self._columns
-        rng = np.random.default_rng(check.whole_number(seed, "seed", least=0))
-        with serial_blas:
-            draw, size = fitted.posterior.draw(rng), np.sqrt(fitted.calibration.epistemic)
-
-        def values(rows: Array) -> tuple[Array]:
-            mean, deviation = draw(rows)
-            return (fitted.outputs.restore(mean + size * deviation),)
-
-        return lambda x: self._over_rows(values, x, fitted, columns)[0]
+        values = fitted.draw(np.random.default_rng(check.whole_number(seed, "seed", least=0)))
+        return lambda x: fitted.over_rows(values, x, columns, self.n_threads)[0]
 
     def validate(
         self,
@@ -292,42 +225,21 @@ class Surrogate(Model):
         return Validation.of(truth, mean, var + noise, self._columns.flat, self.output_names)
 
     def _state(self) -> State:
-        state = {"settings": self._settings.state(), "seed": self.seed, "fitted": None}
-        if (fitted := self._result) is None:
-            return state
-        return state | {
+        return {
+            "settings": self._settings.state(),
+            "seed": self.seed,
             "n_skipped": self.n_skipped,
             "columns": vars(self._columns),
-            "fitted": vars(fitted)
-            | {
-                "inputs": vars(fitted.inputs),
-                "outputs": vars(fitted.outputs),
-                "posterior": [fitted.posterior.name, fitted.posterior.state()],
-                "calibration": fitted.calibration.state(),
-                "cross_validation": vars(fitted.cross_validation) | {"names": None},
-            },
+            "fitted": self._result and self._result.state(),
         }
 
     @classmethod
     def _from_state(cls, state: State) -> Self:
         model = cls(**arguments_from_state(state["settings"]), seed=state["seed"])
-        if (stored := state["fitted"]) is None:
-            return model
-        inputs, outputs = (Scaling.from_state(stored[key]) for key in ("inputs", "outputs"))
-        model._columns = Columns.from_state(state["columns"], len(inputs.scale), len(outputs.scale))
-        model.n_skipped = state["n_skipped"]
-        name, posterior = stored["posterior"]
-        model._result = Fitted(
-            inputs,
-            outputs,
-            POSTERIORS[name].from_state(posterior, model._settings),
-            Calibration.from_state(stored["calibration"]),
-            Validation(**stored["cross_validation"] | {"names": model.output_names}),
-            bool(stored["noise_known"]),
-            stored["n_rows"],
-        )
-        if model._result.posterior.widths != (model.n_inputs, model.n_outputs):
-            raise ValueError("the posterior does not fit the columns")
+        if state["fitted"] is not None:
+            model._result = Fitted.from_state(state["fitted"], model._settings)
+            model._columns = Columns.from_state(state["columns"], model.n_inputs, model.n_outputs)
+            model.n_skipped = state["n_skipped"]
         return model
 
     def __repr__(self) -> str:

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import ClassVar, Self
+from typing import ClassVar, NamedTuple, Self
 
 import numpy as np
 
@@ -80,6 +80,15 @@ Reweigh = Callable[[HeldOut], Data]
 Draw = Callable[[Array], tuple[Array, Array]]
 
 
+class Layered(NamedTuple):
+    """The mean as dense layers that read copies of the inputs, each warped by its own bends, and
+    whose warped outputs are mixed."""
+
+    stack: list[Array]
+    mixing: Array  # (the stack's outputs, Y)
+    bends: tuple[Array, Array] | None = None  # of the stack's inputs and outputs
+
+
 class Posterior(ABC):
     """Immutable: a failed or interrupted update leaves the old one as it was."""
 
@@ -104,6 +113,17 @@ class Posterior(ABC):
 
     @abstractmethod
     def mean(self, x: Array) -> Array: ...
+
+    @abstractmethod
+    def jacobian(self, x: Array) -> Array:
+        """(n, Y, X), of the mean."""
+
+    @abstractmethod
+    def difference_var(self, a: Array, b: Array) -> Array:
+        """The uncalibrated variance of f(a) − f(b)."""
+
+    @abstractmethod
+    def layerwise(self) -> Layered: ...
 
     @abstractmethod
     def draw(self, rng: np.random.Generator) -> Draw: ...

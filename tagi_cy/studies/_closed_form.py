@@ -1,0 +1,25 @@
+"""Decides whether a model's mean has closed-form moments under given inputs."""
+
+import numpy as np
+
+from tagi_cy._network import Network
+from tagi_cy.layers import Linear
+from tagi_cy.studies._checks import Study
+from tagi_cy.studies._inputs import Inputs
+
+
+def exact_network(study: Study, inputs: Inputs, tolerance: float) -> tuple[Network, float] | None:
+    """A network of at most one hidden layer that is the model's mean, and how far from it that
+    is, over the output's std. Uncertain first-layer parameters round off the kinks a little, so
+    the distance is measured, and must be within the tolerance."""
+    if inputs.gaussian_moments() is None or (form := study.model.layerwise()) is None:
+        return None
+    layers = form.network.layers
+    if form.before or form.after or sum(not isinstance(layer, Linear) for layer in layers) > 1:
+        return None
+    x = inputs.sample(512, "random")
+    mean = study.mean(x)
+    gap = np.sqrt(np.mean((form.network.draw(0)(x) - mean) ** 2, axis=0))
+    rounding = 1e-13 * abs(mean).max(axis=0)
+    error = float(np.max((gap - rounding).clip(0) / (mean.std(axis=0) + 1e-300)))
+    return (form.network, error) if error <= tolerance else None

@@ -1,0 +1,207 @@
+"""Sobol' indices: each input's share of the outputs' variance."""
+
+import functools
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from tagi_cy._model import Model
+from tagi_cy._network import Network
+from tagi_cy._types import Array
+from tagi_cy.layers import Linear
+from tagi_cy.studies._checks import Study, table
+from tagi_cy.studies._closed_form import exact_network
+from tagi_cy.studies._inputs import Inputs, normal_points, sobol_engine
+from tagi_cy.studies._sampling import check_tolerance, error_of, refine
+
+MOST_EVALUATIONS = 2**24
+DRAWS = 16
+Function = Callable[[Array], Array]
+
+
+def _shares(parts: Array, total: Array, centre: Array) -> Array:
+    """A constant output, to rounding, has no shares."""
+    varies = total > (1e-12 * centre) ** 2 + 1e-300
+    return np.asarray(np.where(varies, parts / np.where(varies, total, 1), 0))
+
+
+class _ClosedForm:
+    """Var E[Y | X_u] is the covariance of two copies of the network that share the inputs u."""
+
+    def __init__(self, network: Network, mean: Array, cov: Array) -> None:
+        layers = list(network.layers)
+        for index, layer in enumerate(layers):
+            if isinstance(layer, Linear):
+                twin = layers[index] = Linear(2 * layer.n_inputs, 2 * layer.n_outputs)
+                twin.weight_mean = np.kron(np.eye(2), layer.weight_mean)
+                twin.bias_mean = np.tile(layer.bias_mean, 2)
+        self.pair = Network(layers, input_shape=(2 * len(mean),))
+        self.mean, self.var = np.tile(mean, 2), np.diag(cov)
+
+    def shares(self, subsets: Array) -> Array:
+        """(subsets, Y), for subsets given as rows of zeros and ones."""
+        subsets, rows = np.vstack([np.ones(len(self.var)), subsets]), []
+        for part in np.array_split(subsets, 1 + subsets.size * len(self.var) // 2**20):
+            cov = [
+                np.diag(np.tile(self.var, 2)) + np.kron([[0, 1], [1, 0]], np.diag(self.var * u))
+                for u in part
+            ]
+            mean = np.tile(self.mean, (len(part), 1))
+            moments = self.pair.propagate(mean, np.array(cov), parameter_uncertainty=False)
+            rows.append(np.diagonal(moments.cov, self.pair.n_outputs // 2, 1, 2))
+        total, *parts = np.vstack(rows)
+        return _shares(np.array(parts), total, moments.mean[0, : len(total)])
+
+
+def _mixed_values(function: Function, inputs: Inputs, u: Array) -> tuple[Array, Array, Array]:
+    """f(A), f(B), and f of A with each column in turn from B; A and B are the halves of u."""
+    a, b = (inputs.from_normal(half) for half in np.split(u, 2, axis=1))
+    x = np.stack([a, b, *[a] * len(inputs)])
+    for k in range(len(inputs)):
+        x[2 + k, :, k] = b[:, k]
+    y = function(x.reshape(-1, len(inputs))).reshape(len(x), len(u), -1)
+    return y[0], y[1], y[2:]
+
+
+def _pick_and_freeze(function: Function, inputs: Inputs, centre: Array, u: Array) -> Array:
+    """Sums for the mean, the second moment, and Saltelli's and Jansen's partial variances."""
+    a, b, mixed = _mixed_values(lambda x: function(x).reshape(len(x), -1) - centre, inputs, u)
+    change = mixed - a
+    moments = [(a + b).sum(axis=0) / 2, (a * a + b * b).sum(axis=0) / 2]
+    first, total = np.einsum("ny,kny->ky", b, change), np.einsum("kny,kny->ky", change, change) / 2
+    return np.vstack([*moments, first, total])
+
+
+def _indices(averages: Array, centre: Array) -> Array:
+    return _shares(averages[2:], averages[1] - averages[0] ** 2, centre)
+
+
+class Indices:
+    """`first` and `total` are (Y, X), or (X,) for a one-dimensional y. `method` and `error`, the
+    95% bound of the computation alone, say how they were found. The rest is computed on demand."""
+
+    def __init__(self, study: Study, inputs: Inputs, tolerance: float, seed: int) -> None:
+        self._study, self._inputs, self._seed, self.notes = study, inputs, seed, study.notes
+        width, exact = len(inputs), exact_network(study, inputs, tolerance / 2)
+        self._centre = study.mean(inputs.sample(64, "random")).mean(axis=0)
+        self._block = max(16, min(4096, 2**22 // (width + 2) // (width + len(self._centre))))
+        self._closed = None
+        if exact and (moments := inputs.gaussian_moments()):
+            self.method, self._closed = "closed form", _ClosedForm(exact[0], *moments)
+            self._both = self._closed.shares(np.vstack([np.eye(width), 1 - np.eye(width)]))
+            self._both[width:] = self._both.any(axis=0) - self._both[width:]
+            self._errors = np.full_like(self._both, 2 * exact[1] + 1e-12)
+        else:
+            self.method = "quasi-Monte Carlo"
+            self._sample(tolerance)
+        self.error = float(self._errors.max())
+        self.first, self.total = map(self._by_output, np.split(self._both.clip(0, 1), 2))
+
+    def _by_output(self, array: Array) -> Any:
+        return self._study.shaped(np.moveaxis(array, -1, 0))
+
+    def _sample(self, tolerance: float) -> None:
+        def errors(averages: Array) -> Array:
+            return error_of(np.array([_indices(each, self._centre) for each in averages]))
+
+        averages, self._points = refine(
+            functools.partial(_pick_and_freeze, self._study.mean, self._inputs, self._centre),
+            2 * len(self._inputs),
+            self._seed,
+            lambda averages: errors(averages).max() <= tolerance,
+            MOST_EVALUATIONS // (len(self._inputs) + 2),
+            self._block,
+        )
+        self._both, self._errors = _indices(averages.mean(axis=0), self._centre), errors(averages)
+        if self._errors.max() > tolerance:
+            self._study.note(f"Sampling reached an error of {self._errors.max():.1e} only.")
+
+    @functools.cached_property
+    def second(self) -> Any:
+        """(Y, X, X): the share of each pair's interaction alone, with zeros on the diagonal."""
+        width = len(self._inputs)
+        result: Array = np.zeros((width, width, len(self._centre)))
+        if self._closed and width > 1:
+            i, j = np.transpose(list(itertools.combinations(range(width), 2)))
+            closed = self._closed.shares(np.eye(width)[i] + np.eye(width)[j])
+            result[i, j] = result[j, i] = closed - self._both[i] - self._both[j]
+        elif width > 1:
+            result = self._sampled_second()
+        return self._by_output(result.clip(0, 1) * (1 - np.eye(width))[:, :, None])
+
+    def _sampled_second(self) -> Array:
+        """The changes that column i makes to f(A), and column j to f(B), covary by S_ij."""
+        width = len(self._inputs)
+        engine, size = sobol_engine(2 * width, self._seed), 1 << self._block.bit_length() - 1
+        count, total, values = max(1, self._points // size), np.zeros(1), []
+        for _ in range(count):
+            u = normal_points(engine, size)
+            a, _, from_a = _mixed_values(self._study.mean, self._inputs, u)
+            b, _, from_b = _mixed_values(self._study.mean, self._inputs, np.roll(u, width, axis=1))
+            total = total + np.einsum("iny,jny->ijy", from_a - a, from_b - b, optimize=True)
+            values.append(np.var(a - a[0], axis=0))
+        total = (total + total.transpose(1, 0, 2)) / (2 * count * size)
+        return _shares(total, np.mean(values, axis=0), self._centre)
+
+    @functools.cached_property
+    def _intervals(self) -> list[Array]:
+        """The model's part is the draws' indices less the mean's, at the same points."""
+        size = 1 << min(self._block, 512).bit_length() - 1
+        u = normal_points(sobol_engine(2 * len(self._inputs), self._seed), size)
+        draws = (self._study.model.draw(self._seed + k) for k in range(DRAWS))
+        centre, *others = (
+            _indices(_pick_and_freeze(function, self._inputs, self._centre, u) / size, self._centre)
+            for function in (self._study.mean, *draws)
+        )
+        doubt = 2.13**2 * np.mean((np.array(others) - centre) ** 2, axis=0)
+        half = np.sqrt(self._errors**2 + doubt)
+        return np.split(np.clip([self._both - half, self._both + half], 0, 1), 2, axis=1)
+
+    @property
+    def first_interval(self) -> tuple[Any, ...]:
+        """(low, high) at 95%, from the model's doubt and the computation's error."""
+        return tuple(map(self._by_output, self._intervals[0]))
+
+    @property
+    def total_interval(self) -> tuple[Any, ...]:
+        return tuple(map(self._by_output, self._intervals[1]))
+
+    @functools.cached_property
+    def derivative_based(self) -> Any:
+        """E[(dy/dx)²] var(x)/var(y). For a Gaussian input it bounds the total index from above,
+        and for a uniform one 12/π² times it does."""
+        x = self._inputs.sample(2**13, "sobol", seed=self._seed)
+        parts = np.array_split(x, 1 + x.size * len(self._centre) // 2**22)
+        squares = sum(np.sum(self._study.model.jacobian(part) ** 2, axis=0) for part in parts)
+        y = self._study.mean(x)
+        parts_of_var = np.transpose(squares / len(x) * x.var(axis=0))
+        return self._by_output(_shares(parts_of_var, np.var(y - y[0], axis=0), self._centre))
+
+    def __repr__(self) -> str:
+        names, inputs = self._study.output_names, self._study.input_names
+        labels = [x if len(names) == 1 else f"{y}: {x}" for y in names for x in inputs]
+        columns: dict[str, Any] = {}
+        for name in "first", "total":
+            low, high = getattr(self, f"{name}_interval")
+            columns |= {name: getattr(self, name), f"{name} from": low, f"{name} to": high}
+        columns = {name: np.round(values, 4) for name, values in columns.items()}
+        footer = (
+            f"Method: {self.method}; error {self.error:.1e}. Intervals are at 95%.",
+            *self.notes,
+        )
+        return table("input", labels, columns, *footer)
+
+
+def sobol(model: Model, inputs: Inputs, *, tolerance: float = 2e-3, seed: int = 0) -> Indices:
+    """The Sobol' indices of the model's mean, each to within `tolerance`."""
+    check_tolerance(tolerance)
+    study = Study.of(model)
+    inputs = study.match(inputs)
+    if not inputs.independent:
+        raise ValueError(
+            "Sobol' indices need independent inputs: the variance of correlated ones has no "
+            "unique split among them. gradient(model, inputs) is valid for these."
+        )
+    return Indices(study, inputs, tolerance, seed)

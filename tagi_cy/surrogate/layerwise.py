@@ -1,0 +1,51 @@
+"""A surrogate's mean as one dense network, for moments to pass through."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from scipy.linalg import block_diag
+
+from tagi_cy._compile import dense_layers
+from tagi_cy._network import Network
+from tagi_cy._types import Array
+from tagi_cy.layers import Layer
+
+# Each matrix is a dense layer's weights (in, out), with its biases as the last row.
+Stack = list[Array]
+OFFSET = 1e3  # this far above zero, every activation is the identity
+
+
+def stack_of(network: Network) -> Stack:
+    return [np.vstack([layer.weight_mean.T, layer.bias_mean]) for layer in network.layers[::2]]
+
+
+def fixed_network(stack: Stack, activation: Layer) -> Network:
+    widths = [len(stack[0]) - 1, *(matrix.shape[1] for matrix in stack)]
+    network = Network(dense_layers(widths, activation), n_threads=1)
+    for layer, matrix in zip(network.layers[::2], stack, strict=True):
+        layer.weight_mean, layer.bias_mean = matrix[:-1].T, matrix[-1]
+        layer.weight_var = layer.bias_var = 0
+    return network
+
+
+def side_by_side(stacks: Sequence[Stack]) -> Stack:
+    """Networks of one output each, with separate inputs. Shallower ones pass theirs on."""
+    depth, padded = max(map(len, stacks)), []
+    for *layers, last in stacks:
+        while len(layers) + 1 < depth:
+            layers.append(np.vstack([last[:-1], last[-1] + OFFSET]))
+            last = np.array([[1.0], [-OFFSET]])
+        padded.append([*layers, last])
+    return [
+        np.vstack([block_diag(*(m[:-1] for m in level)), np.concatenate([m[-1] for m in level])])
+        for level in zip(*padded, strict=True)
+    ]
+
+
+def between(before: tuple[Array, Array], stack: Stack, after: tuple[Array, Array]) -> Stack:
+    """The stack with an affine map x ↦ x A + b, given as (A, b), folded into each end."""
+    first, *others = stack
+    stack = [np.vstack([before[0] @ first[:-1], before[1] @ first[:-1] + first[-1]]), *others]
+    last = stack[-1] @ after[0]
+    last[-1] += after[1]
+    return [*stack[:-1], last]
