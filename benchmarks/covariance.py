@@ -7,6 +7,7 @@ import numpy as np
 from harness import (
     Session,
     at_each_thread_count,
+    dense,
     median_time,
     name_of,
     parameters,
@@ -64,7 +65,7 @@ def main(session: Session) -> None:
         )
         for rule in "lambda", "exact":
             ratios = []
-            for widths, n in POINTS.items():
+            for widths, n in list(POINTS.items())[: 2 if session.quick else None]:
                 ours, jax = session.row(
                     f"covariance-{name_of(widths)}-{rule}-{shared}",
                     functools.partial(measure, widths, rule, n, shared, session.seconds),
@@ -72,9 +73,11 @@ def main(session: Session) -> None:
                 ratios.append(min(jax) / ours[1])
                 print_row(name_of(widths), rule, *(1e6 * t for t in (*ours, min(jax))), ratios[-1])
             print_row("geometric mean", rule, "", "", "", geometric_mean(ratios))
+    if session.quick:
+        return
     print_header("One wide point: milliseconds", "network", "1 thread", "2 threads", "speed-up")
     one, two = session.row(
         "covariance-wide",
-        lambda: at_each_thread_count(time_ours, trained(WIDE), "exact", 1, True, session.seconds),
+        lambda: at_each_thread_count(time_ours, dense(WIDE), "exact", 1, True, session.seconds),
     )
     print_row(name_of(WIDE), 1e3 * one, 1e3 * two, one / two)

@@ -32,7 +32,7 @@ class Session:
     @property
     def seconds(self) -> float:
         """How long to repeat each timing."""
-        return 0.3 if self.quick else 2.0
+        return 0.2 if self.quick else 1.0
 
     def row(self, key: str, measure: Callable[[], Any], peer_accuracy: bool = False) -> Any:
         """Measure once and keep the result. A timed row holds peer and product together, so a
@@ -74,6 +74,11 @@ def median_times(calls: Iterable[Callable[[], Any]], seconds: float) -> list[flo
             call()
             samples.append(time.perf_counter() - start)
     return [statistics.median(samples) for samples in times.values()]
+
+
+def timed(call: Callable[[], Any]) -> tuple[Any, float]:
+    start = time.perf_counter()
+    return call(), time.perf_counter() - start
 
 
 def median_time(call: Callable[[], Any], seconds: float) -> float:

@@ -9,7 +9,7 @@ from harness import Session
 import tagi_cy as tg
 
 NAMES = ["training", "quality", "covariance", "latency", "products", "approximation"]
-NAMES += ["accuracy", "regression", "surrogate_speed"]
+NAMES += ["accuracy", "regression", "surrogate_speed", "studies"]
 
 
 def main() -> None:

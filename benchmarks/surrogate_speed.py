@@ -2,9 +2,6 @@
 
 import copy
 import functools
-import time
-from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 from harness import (
@@ -14,6 +11,7 @@ from harness import (
     print_header,
     print_row,
     smooth_data,
+    timed,
 )
 from simulators import Problem
 
@@ -25,17 +23,11 @@ PROBLEMS = [
     Problem("WingWeight", 200),
     Problem("Dette8D", 200),
     Problem("Piston", 1000),
-    Problem("Dette8D", 1000),
     Problem("Borehole", 2000),
 ]
 # Rows, inputs and outputs: each large size beside a tenth of it.
 SIZES = [(100_000, 8, 1), (1_000_000, 8, 1), (5000, 100, 20), (5000, 1000, 20)]
 SIZES += [(500, 8, 1000), (500, 8, 10_000)]
-
-
-def timed(call: Callable[[], Any]) -> tuple[Any, float]:
-    start = time.perf_counter()
-    return call(), time.perf_counter() - start
 
 
 def time_ours(problem: Problem, seconds: float) -> tuple[float, float]:

@@ -84,7 +84,7 @@ def main(session: Session) -> None:
         *("network, batch", "1 thread", "2 threads", "JAX", "pytagi", "x JAX", "x pytagi"),
         "% of sgemm, 1 and 2 threads",
     )
-    for widths, batch in SHAPES:
+    for widths, batch in SHAPES[: 5 if session.quick else None]:
         ours, jax, pytagi = session.row(
             f"training-{name_of(widths)}",
             functools.partial(measure, widths, batch, session.seconds),

@@ -3,6 +3,7 @@ import json
 import os
 import pickle
 import zipfile
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -128,3 +129,14 @@ def test_saving_again_keeps_a_private_file_private(saved):
     saved.chmod(0o600)
     dense([1, 1]).save(saved)
     assert (saved.stat().st_mode & 0o777, tg.load(saved).n_inputs) == (0o600, 1)
+
+
+SAVED = Path(__file__).parent / "saved"
+PREDICTIONS = json.loads((SAVED / "predictions.json").read_text())
+
+
+@pytest.mark.parametrize("name", PREDICTIONS)
+def test_files_of_every_format_version_predict_as_when_they_were_saved(name):
+    expected = PREDICTIONS[name]
+    p = tg.load(SAVED / name).predict(expected["x"])
+    np.testing.assert_allclose([p.mean[0], p.std[0]], [expected["mean"], expected["std"]], 1e-9)

@@ -146,7 +146,7 @@ class Inputs:
         for marginal in self._marginals:
             quantiles = marginal.value(np.array([-3.09, 3.09]))
             support = quantiles if marginal.affine else np.array(marginal.given.support(), float)
-            ends.append(np.where(np.isfinite(support), support, quantiles))
+            ends.append(support if np.isfinite(support).all() else quantiles)
         return np.transpose(ends)
 
     def sample(

@@ -82,7 +82,10 @@ class CrossFit:
         if self.overfits and job.settings.members is None:
             saved = len(designs) * max(steps - self.steps - PATIENCE, 0) // self.steps
             if count := min(saved, MOST_MEMBERS - len(designs)):
-                members, folds = self._start([designs[k % len(designs)] for k in range(count)])
+                # Those do not warp: fitted to noise, warps give wild errors at the data's edge.
+                warps, activation = bool(job.settings.warp), job.settings.activation
+                plain = [Architecture(design.widths, activation, warps) for design in designs[:2]]
+                members, folds = self._start([plain[k % len(plain)] for k in range(count)])
                 self.members += advance(
                     members, self._training(folds), self.steps, job, self.least_noise
                 )

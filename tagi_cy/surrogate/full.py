@@ -137,7 +137,7 @@ class FullPosterior(Posterior):
         stacks, bends = zip(*(member.unpacked() for member in members), strict=True)
         mixing = block_diag(*(ensemble.weights[:, None] for ensemble in self.ensembles))
         table = np.array(bends)
-        warps = (table[:, :-1].flatten(), table[:, -1].flatten()) if table.size else None
+        warps = (table[:, :-1].flatten(), table[:, -1].flatten()) if table.any() else None
         return Layered(side_by_side(stacks), mixing, warps)
 
     def draw(self, rng: np.random.Generator) -> Draw:

@@ -121,7 +121,7 @@ class LastLayerPosterior(Posterior):
 
     def _variance(self, phi: Array) -> Array:
         if len(self.bases) == 1:
-            return (phi @ self.bases[0]) ** 2 @ self.variances.T
+            return np.asarray((phi @ self.bases[0]) ** 2 @ self.variances.T)
         return np.transpose(
             [(phi @ q) ** 2 @ v for q, v in zip(self.bases, self.variances, strict=True)]
         )

@@ -172,7 +172,8 @@ class Member:
         """Each layer's weights (in, out) with its biases below, and the bends."""
         shapes = [(n_in + 1, n_out) for n_in, n_out in pairwise(self.architecture.widths)]
         *parts, bends = np.split(self.theta, np.cumsum([rows * n for rows, n in shapes]))
-        return [part.reshape(shape) for part, shape in zip(parts, shapes, strict=True)], bends
+        stack = [part.reshape(shape) for part, shape in zip(parts, shapes, strict=True)]
+        return stack, bends if self.architecture.warps else np.zeros(shapes[0][0])
 
     def mean(self, x: Array) -> Array:
         return self.architecture.kernel().run(self.theta, x)
