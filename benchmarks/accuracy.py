@@ -23,7 +23,8 @@ def surrogate(x: np.ndarray, y: np.ndarray) -> Predictor:
 def score(fit: Callable[..., Predictor], problem: Problem, design: int) -> tuple[float, float]:
     """Test RMSE over the output's std, and the coverage of the 95% interval."""
     x, y, x_test, y_test = problem.data(design)
-    mean, std = fit(x, y)(x_test)
+    known = [problem.function().prob_input.marginals] if fit is sparse_chaos else []
+    mean, std = fit(x, y, *known)(x_test)
     error = mean - y_test
     return np.sqrt(np.mean(error**2)) / y_test.std(), np.mean(abs(error) <= 1.96 * std)
 

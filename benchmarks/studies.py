@@ -40,7 +40,8 @@ def both(indices: object) -> np.ndarray:
 
 
 def time_salib(model: object, problem: dict, truth: np.ndarray, error: float) -> float:
-    """At the first power of two that is within the error, without bootstrap or second order."""
+    """At the first power of two that is within the error, without bootstrap or second order.
+    It gives up at 65,536 base samples, so the time can be an underestimate."""
     from SALib.analyze.sobol import analyze
     from SALib.sample.sobol import sample
 
@@ -49,7 +50,7 @@ def time_salib(model: object, problem: dict, truth: np.ndarray, error: float) ->
         result = analyze(problem, y, calc_second_order=False, num_resamples=2, seed=0)
         return np.concatenate([result["S1"], result["ST"]])
 
-    for power in range(8, 21):
+    for power in range(8, 17):
         indices, elapsed = timed(functools.partial(run, 2**power))
         if np.abs(indices - truth).max() <= error:
             break
@@ -66,7 +67,8 @@ def compare_sobol(gaussian: bool) -> list[float]:
         inputs = tg.Inputs([stats.uniform(-np.pi, 2 * np.pi)] * 3)
         problem = {"num_vars": 3, "bounds": [[-np.pi, np.pi]] * 3}
     problem["names"] = [f"x{k}" for k in range(len(inputs))]
-    truth = both(tg.sobol(model, inputs, tolerance=1e-4, seed=1))
+    truth = both(tg.sobol(model, inputs, tolerance=2e-4, seed=1))
+    time_salib(model, problem, truth, 1)  # its imports are not its time
     result, elapsed = timed(lambda: tg.sobol(model, inputs))
     error = np.abs(both(result) - truth).max()
     assert gaussian or np.abs(both(result) - ISHIGAMI).max() < 0.01

@@ -9,6 +9,7 @@ import sys
 import threading
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -25,10 +26,10 @@ linux_only = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's in
 
 
 def run_python(code, **environment):
-    """-P keeps an unbuilt checkout off the path."""
+    """With this same tagi_cy: -P keeps an unbuilt checkout off the path."""
     result = subprocess.run(
         [sys.executable, "-P", "-c", f"import numpy as np, tagi_cy as tg\n{code}"],
-        env=os.environ | environment,
+        env=os.environ | {"PYTHONPATH": str(Path(tg.__file__).parents[1])} | environment,
         capture_output=True,
         text=True,
         timeout=120,

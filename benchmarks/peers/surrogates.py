@@ -41,21 +41,22 @@ def smt_kriging(x: np.ndarray, y: np.ndarray) -> Predictor:
     return predict
 
 
-def sparse_chaos(x: np.ndarray, y: np.ndarray) -> Predictor:
-    """Least-angle regression on Legendre polynomials of the uniform inputs and Hermite
-    polynomials of the others, at the degree with the least corrected leave-one-out error."""
+def sparse_chaos(x: np.ndarray, y: np.ndarray, true_marginals: list) -> Predictor:
+    """Least-angle regression on Legendre polynomials of the uniform inputs and Hermite ones of
+    the others' normal scores, at the degree with the least corrected leave-one-out error."""
     import openturns as ot
-    from scipy.stats import kurtosis
+    from scipy.special import ndtri
 
     ot.Log.Show(ot.Log.NONE)
-    centre, scale = x.mean(axis=0), x.std(axis=0)
-    z = (x - centre) / scale
-    marginals = [
-        ot.Uniform(1.01 * column.min(), 1.01 * column.max())
-        if kurtosis(column) < -1
-        else ot.Normal()
-        for column in z.T
-    ]
+    uniform = np.array([marginal.distribution == "uniform" for marginal in true_marginals])
+
+    def standard(points: np.ndarray) -> np.ndarray:
+        u = np.transpose(
+            [m.cdf(column) for m, column in zip(true_marginals, points.T, strict=True)]
+        )
+        return np.where(uniform, 2 * u - 1, ndtri(u.clip(1e-12, 1 - 1e-12)))
+
+    z, marginals = standard(x), [ot.Uniform() if flat else ot.Normal() for flat in uniform]
     terms = ot.HyperbolicAnisotropicEnumerateFunction(x.shape[1], 0.75)
     families = [ot.StandardDistributionPolynomialFactory(marginal) for marginal in marginals]
     basis = ot.OrthogonalProductPolynomialFactory(families, terms)
@@ -75,4 +76,4 @@ def sparse_chaos(x: np.ndarray, y: np.ndarray) -> Predictor:
         algorithm.run()
         results.append(algorithm.getResult())
     model = min(results, key=lambda result: min(result.getErrorHistory())).getMetaModel()
-    return lambda points: (np.ravel(model((points - centre) / scale)), np.zeros(len(points)))
+    return lambda points: (np.ravel(model(standard(points))), np.zeros(len(points)))
