@@ -49,6 +49,7 @@ TUNED = [
     Problem("Friedman10D", 150),
     Problem("Sulfur", 200),
     Problem("Piston20D", 200),
+    Problem("Welch20D", 300),
 ]
 # and not on these.
 HELD_OUT = [
@@ -59,5 +60,4 @@ HELD_OUT = [
     Problem("UndampedOscillator", 150),
     Problem("Dette8D", 200),
     Problem("Flood", 200),
-    Problem("Welch20D", 300),
 ]

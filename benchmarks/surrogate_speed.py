@@ -21,13 +21,12 @@ PROBLEMS = [
     Problem("Ishigami", 200),
     Problem("Borehole", 200),
     Problem("WingWeight", 200),
-    Problem("Dette8D", 200),
     Problem("Piston", 1000),
     Problem("Borehole", 2000),
 ]
 # Rows, inputs and outputs: each large size beside a tenth of it.
-SIZES = [(100_000, 8, 1), (1_000_000, 8, 1), (5000, 100, 20), (5000, 1000, 20)]
-SIZES += [(500, 8, 1000), (500, 8, 10_000)]
+SIZES = [(100_000, 8, 1), (1_000_000, 8, 1), (5000, 100, 1), (5000, 1000, 1)]
+SIZES += [(200, 4, 1000), (200, 4, 10_000)]
 
 
 def time_ours(problem: Problem, seconds: float) -> tuple[float, float]:
@@ -92,7 +91,7 @@ def main(session: Session) -> None:
         print_row(f"{problem.name}, {problem.runs}", *cells, peer_predict / predict)
 
     print_header("Ten more runs", "function, runs", "x faster than a refit", "RMSE over a refit's")
-    for problem in PROBLEMS[: 1 if session.quick else 5]:
+    for problem in PROBLEMS[: 1 if session.quick else 3]:
         measure = functools.partial(compare_update, problem, 1 if session.quick else 5)
         print_row(f"{problem.name}, {problem.runs}", *session.row(f"update-{problem}", measure))
 

@@ -106,6 +106,6 @@ def propagation_runner(
 ) -> Callable[[], tuple[Array, ...]]:
     jax.config.update("jax_enable_x64", True)
     arguments = jax.tree.map(jnp.asarray, (parameters, mean, cov))
-    axes = None, 0, 0 if cov.ndim == 3 else None
+    axes = None, 0, 0
     compiled = jax.jit(jax.vmap(lambda p, m, s: propagate_point(p, rule, m, s), axes))
     return lambda: jax.block_until_ready(compiled(*arguments))
