@@ -78,9 +78,10 @@ class CrossFit:
         self.rng = np.random.default_rng(job.seed)
         self.first_noise = _first_noise(rows)
         self.members, self.folds = self._start(designs)
-        # Many weak effects can pass for noise and be pruned for good, so members after the
-        # fourth start from a hundredth of it.
-        self.members[4:] = [replace(m, noise=m.noise / 100) for m in self.members[4:]]
+        # With many inputs, weak effects can pass for noise and be pruned for good, so members after
+        # the fourth start from a hundredth of it. With few, such members only overfit.
+        if rows.x.shape[1] > 10:
+            self.members[4:] = [replace(m, noise=m.noise / 100) for m in self.members[4:]]
         self._train(steps)
         # Noisy data stop early and gain most from averaging, so the steps saved go to more members.
         if self.overfits and job.settings.members is None:
