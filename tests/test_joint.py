@@ -59,7 +59,7 @@ def test_derivatives_match_differences(bend):
 @pytest.mark.parametrize("n", [30, 2500], ids=["by rows", "by parameters"])
 def test_both_forms_reach_the_mode_and_its_covariance(n):
     member, rows = make_member(noise=0.2), make_rows(n)
-    member = member.improved(rows, 400, None, False).settled(rows)
+    member = member.improved(rows, 3000, None, False).settled(rows)
     mean, jacobian = member.jacobian(rows.x)
     scaled = jacobian * rows.weight[:, None] / member.noise**0.5
     pull = scaled.T @ ((rows.y - mean) * rows.weight) / member.noise**0.5

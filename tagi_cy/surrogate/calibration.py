@@ -9,7 +9,7 @@ from tagi_cy._types import Array, State
 from tagi_cy.surrogate.noise_shape import NoiseShape
 from tagi_cy.surrogate.posterior import TINY, Data, HeldOut, group_equal_rows
 
-LEVELS = np.array([0.92, 0.94, 0.96, 0.98])
+LEVELS = np.array([0.91, 0.93, 0.95, 0.97])
 NORMAL_QUANTILES = np.array([[NormalDist().inv_cdf((1 + level) / 2)] for level in LEVELS])
 
 
