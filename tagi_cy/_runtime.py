@@ -43,6 +43,20 @@ def _blas_libraries() -> list[Any]:
     return list(ThreadpoolController().select(user_api="blas").lib_controllers)
 
 
+def _limit_setter(blas: Any) -> Callable[[int], object]:
+    """threadpoolctl 3.8 gives OpenBLAS's process-wide limit to the first thread that sets it, and
+    ignores all others from then on. Here any thread may be first in or last out."""
+    if blas.internal_api != "openblas" or blas.threading_layer == "openmp":
+        return blas.set_num_threads  # type: ignore[no-any-return]
+    getter = next(name for name in blas.check_symbols if hasattr(blas.dynlib, name))
+    return getattr(blas.dynlib, getter.replace("_get_", "_set_"))  # type: ignore[no-any-return]
+
+
+@functools.cache
+def _blas_limits() -> list[tuple[Callable[[], int], Callable[[int], object]]]:
+    return [(blas.get_num_threads, _limit_setter(blas)) for blas in _blas_libraries()]
+
+
 class _SerialBlas:
     """Holds BLAS to one thread, whose own pool would fight ours and change the order of sums.
 
@@ -52,14 +66,14 @@ class _SerialBlas:
     def __init__(self) -> None:
         self.lock = threading.Lock()
         self.users = 0
-        self.host_limits: list[tuple[Any, int]] = []
+        self.host_limits: list[tuple[Callable[[int], object], int]] = []
 
     def __enter__(self) -> None:
         with self.lock:
             if self.users == 0:
-                self.host_limits = [(blas, blas.num_threads) for blas in _blas_libraries()]
-                for blas, _ in self.host_limits:
-                    blas.set_num_threads(1)
+                self.host_limits = [(set_limit, limit()) for limit, set_limit in _blas_limits()]
+                for set_limit, _ in self.host_limits:
+                    set_limit(1)
             self.users += 1
 
     def __exit__(self, *_: object) -> None:
@@ -70,8 +84,8 @@ class _SerialBlas:
 
     def restore(self) -> None:
         while self.host_limits:
-            blas, limit = self.host_limits.pop()
-            blas.set_num_threads(limit)
+            set_limit, limit = self.host_limits.pop()
+            set_limit(limit)
 
 
 serial_blas = _SerialBlas()

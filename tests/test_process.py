@@ -233,3 +233,16 @@ def test_a_million_rows_need_little_beyond_the_results(kind, traced):
 def test_propagation_scratch_does_not_grow_with_the_points(traced):
     dense([2, 200, 1], n_threads=2).propagate(np.zeros((5000, 2)), std=1, rule="lambda")
     assert traced()[1] < 2 * (4 * 200**2 * 8)
+
+
+def test_any_thread_may_hold_blas_to_one_thread():
+    def limits():
+        pools = threadpoolctl.threadpool_info()
+        return {pool["num_threads"] for pool in pools if pool["user_api"] == "blas"}
+
+    def inside():
+        with _runtime.serial_blas:
+            return limits()
+
+    with threadpoolctl.threadpool_limits(2, "blas"), ThreadPoolExecutor(1) as pool:
+        assert (inside(), pool.submit(inside).result(), limits()) == ({1}, {1}, {2})
