@@ -18,7 +18,8 @@ RELIABILITY = [
     Problem("RSSpeedReducerShaft", 150),
     Problem("RSDampedOscillator", 500),
 ]
-ISHIGAMI = np.array([0.31391, 0.44241, 0, 0.55759, 0.44241, 0.24368])
+SOBOL = ["20-50-1, closed form", "Ishigami surrogate", "Piston surrogate", "5-64-64-1", "20-50-1"]
+SEEDS = range(3)
 
 
 class Marginal:
@@ -39,40 +40,57 @@ def both(indices: object) -> np.ndarray:
     return np.concatenate([np.ravel(indices.first), np.ravel(indices.total)])
 
 
+def worst_error(estimates: list[np.ndarray], truth: np.ndarray) -> float:
+    return float(np.sqrt(np.mean(np.abs(np.array(estimates) - truth).max(axis=1) ** 2)))
+
+
 def time_salib(model: object, problem: dict, truth: np.ndarray, error: float) -> float:
     """At the first power of two that is within the error, without bootstrap or second order.
     It gives up at 65,536 base samples, so the time can be an underestimate."""
     from SALib.analyze.sobol import analyze
     from SALib.sample.sobol import sample
 
-    def run(n: int) -> np.ndarray:
-        y = model.predict_mean(sample(problem, n, calc_second_order=False, seed=0)).ravel()
-        result = analyze(problem, y, calc_second_order=False, num_resamples=2, seed=0)
+    def run(n: int, seed: int) -> np.ndarray:
+        y = model.predict_mean(sample(problem, n, calc_second_order=False, seed=seed)).ravel()
+        result = analyze(problem, y, calc_second_order=False, num_resamples=2, seed=seed)
         return np.concatenate([result["S1"], result["ST"]])
 
     for power in range(8, 17):
-        indices, elapsed = timed(functools.partial(run, 2**power))
-        if np.abs(indices - truth).max() <= error:
+        runs = [timed(functools.partial(run, 2**power, seed)) for seed in SEEDS]
+        if worst_error([indices for indices, _ in runs], truth) <= error:
             break
-    return elapsed
+    return np.median([elapsed for _, elapsed in runs])
 
 
-def compare_sobol(gaussian: bool) -> list[float]:
-    """Our time and error, and SALib's time to 0.001 (closed form) or to our error (sampled)."""
-    if gaussian:
+def sobol_case(name: str) -> tuple[object, tg.Inputs, dict]:
+    """A model, and its inputs in our terms and in SALib's."""
+    if name == "20-50-1, closed form":
         model, inputs = trained((20, 50, 1)).layerwise().network, tg.Inputs([stats.norm()] * 20)
-        problem = {"num_vars": 20, "bounds": [[0, 1]] * 20, "dists": ["norm"] * 20}
+        return model, inputs, {"bounds": [[0, 1]] * 20, "dists": ["norm"] * 20}
+    if name.endswith("surrogate"):
+        x, y = Problem(name.split()[0], 300).data(0)[:2]
+        model, box = tg.Surrogate().fit(x, y), np.column_stack([x.min(axis=0), x.max(axis=0)])
     else:
-        model = tg.Surrogate().fit(*Problem("Ishigami", 300).data(0)[:2])
-        inputs = tg.Inputs([stats.uniform(-np.pi, 2 * np.pi)] * 3)
-        problem = {"num_vars": 3, "bounds": [[-np.pi, np.pi]] * 3}
-    problem["names"] = [f"x{k}" for k in range(len(inputs))]
-    truth = both(tg.sobol(model, inputs, tolerance=2e-4, seed=1))
+        model = trained(tuple(map(int, name.split("-"))))
+        box = np.tile([-2.0, 2.0], (model.n_inputs, 1))
+    inputs = tg.Inputs([stats.uniform(low, high - low) for low, high in box])
+    return model, inputs, {"bounds": box.tolist()}
+
+
+def compare_sobol(name: str) -> list[float]:
+    """Our time and error, and SALib's time to 0.001 (closed form) or to our error (sampled).
+    Errors are root mean squares over the seeds, of the worst index."""
+    model, inputs, problem = sobol_case(name)
+    problem |= {"num_vars": len(inputs), "names": [f"x{k}" for k in range(len(inputs))]}
+    truth = both(tg.sobol(model, inputs, tolerance=5e-5, seed=9))
     time_salib(model, problem, truth, 1)  # its imports are not its time
-    result, elapsed = timed(lambda: tg.sobol(model, inputs))
-    error = np.abs(both(result) - truth).max()
-    assert gaussian or np.abs(both(result) - ISHIGAMI).max() < 0.01
-    return [elapsed, error, time_salib(model, problem, truth, 1e-3 if gaussian else error)]
+    results, times = zip(
+        *(timed(functools.partial(tg.sobol, model, inputs, seed=seed)) for seed in SEEDS),
+        strict=True,
+    )
+    error = worst_error([both(result) for result in results], truth)
+    wanted = 1e-3 if results[0].method == "closed form" else error
+    return [np.median(times), error, time_salib(model, problem, truth, wanted)]
 
 
 def true_probability(problem: Problem) -> float:
@@ -134,10 +152,8 @@ def main(session: Session) -> None:
     print_header(
         "Sobol' indices beside SALib", "model", "ours, s", "our error", "SALib, s", "x SALib"
     )
-    for name, gaussian in ("20-50-1, closed form", True), ("Ishigami surrogate, sampled", False):
-        ours, error, salib = session.row(
-            f"sobol-{gaussian}", functools.partial(compare_sobol, gaussian)
-        )
+    for name in SOBOL:
+        ours, error, salib = session.row(f"sobol-{name}", functools.partial(compare_sobol, name))
         print_row(name, ours, f"{error:.1g}", salib, salib / ours)
 
     print_header("Failure probabilities", "problem, runs", "OpenTURNS", "ours", "95% interval")

@@ -23,6 +23,7 @@ def refine(
     is_enough: Callable[[Array], bool],
     most: int,
     block: int = 8192,
+    least: int = 256,
 ) -> tuple[Array, int]:
     """Each replicate's averages and their number of points, which doubles up to `most`.
 
@@ -30,7 +31,7 @@ def refine(
     """
     engines = [sobol_engine(width, [seed, k]) for k in range(REPLICATES)]
     block = 1 << max(block, 1).bit_length() - 1
-    totals, n, more = np.zeros(1), 0, 256
+    totals, n, more = np.zeros(1), 0, least
     while True:
         size = min(more, block)
         totals = totals + np.array(

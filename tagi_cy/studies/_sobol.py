@@ -9,12 +9,14 @@ import numpy as np
 
 from tagi_cy._model import Model
 from tagi_cy._network import Network
+from tagi_cy._runtime import serial_blas
 from tagi_cy._types import Array
 from tagi_cy.layers import Linear
+from tagi_cy.studies._chaos import POINTS, Chaos
 from tagi_cy.studies._checks import Study, table
 from tagi_cy.studies._closed_form import exact_network
 from tagi_cy.studies._inputs import Inputs, normal_points, sobol_engine
-from tagi_cy.studies._sampling import check_tolerance, error_of, refine
+from tagi_cy.studies._sampling import REPLICATES, check_tolerance, error_of, refine
 
 MOST_EVALUATIONS = 2**24
 DRAWS = 16
@@ -55,23 +57,27 @@ class _ClosedForm:
         return _shares(np.array(parts), total, moments.mean[0, : len(total)])
 
 
-def _mixed_values(function: Function, inputs: Inputs, u: Array) -> tuple[Array, Array, Array]:
-    """f(A), f(B), and f of A with each column in turn from B; A and B are the halves of u."""
-    a, b = (inputs.from_normal(half) for half in np.split(u, 2, axis=1))
-    x = np.stack([a, b, *[a] * len(inputs)])
-    for k in range(len(inputs)):
+def _mixed_values(function: Function, points: Array) -> tuple[Array, Array, Array]:
+    """f(A), f(B), and f of A with each column in turn from B, for the points (2, n, X)."""
+    a, b = points
+    x = np.stack([a, b, *[a] * a.shape[1]])
+    for k in range(a.shape[1]):
         x[2 + k, :, k] = b[:, k]
-    y = function(x.reshape(-1, len(inputs))).reshape(len(x), len(u), -1)
+    y = function(x.reshape(-1, a.shape[1])).reshape(len(x), len(a), -1)
     return y[0], y[1], y[2:]
 
 
-def _pick_and_freeze(function: Function, inputs: Inputs, centre: Array, u: Array) -> Array:
+def _pick_and_freeze(function: Function, points: Array, centre: Array | float = 0) -> Array:
     """Sums for the mean, the second moment, and Saltelli's and Jansen's partial variances."""
-    a, b, mixed = _mixed_values(lambda x: function(x).reshape(len(x), -1) - centre, inputs, u)
+    a, b, mixed = _mixed_values(lambda x: function(x).reshape(len(x), -1) - centre, points)
     change = mixed - a
     moments = [(a + b).sum(axis=0) / 2, (a * a + b * b).sum(axis=0) / 2]
     first, total = np.einsum("ny,kny->ky", b, change), np.einsum("kny,kny->ky", change, change) / 2
     return np.vstack([*moments, first, total])
+
+
+def _halves(u: Array) -> Array:
+    return np.stack(np.split(u, 2, axis=1))
 
 
 def _indices(averages: Array, centre: Array) -> Array:
@@ -95,24 +101,47 @@ class Indices:
             self._errors = np.full_like(self._both, 2 * exact[1] + 1e-12)
         else:
             self.method = "quasi-Monte Carlo"
-            self._sample(tolerance)
+            with serial_blas:
+                self._sample(tolerance)
         self.error = float(self._errors.max())
         self.first, self.total = map(self._by_output, np.split(self._both.clip(0, 1), 2))
 
     def _by_output(self, array: Array) -> Any:
         return self._study.shaped(np.moveaxis(array, -1, 0))
 
+    def _pair(self, u: Array) -> Array:
+        """The points A and B (2, n, X), from the halves of u (n, 2 X)."""
+        scores = _halves(u)
+        return self._inputs.from_normal(np.vstack(list(scores))).reshape(scores.shape)
+
+    def _control(self) -> Chaos | None:
+        inputs, mean = self._inputs, self._study.mean
+        u = normal_points(sobol_engine(2 * len(inputs), [self._seed, REPLICATES]), POINTS)
+        pilot = _pick_and_freeze(mean, self._pair(u[: min(32, self._block)]), self._centre)
+        importance = np.max(pilot[-len(inputs) :] / (pilot[1] + 1e-300), axis=1)
+        u = u[:, : len(inputs)]
+        chaos = Chaos(u, mean(inputs.from_normal(u)) - self._centre, importance, inputs.bounded())
+        return chaos if chaos.weights.any() else None
+
     def _sample(self, tolerance: float) -> None:
+        chaos = self._control()
+        known = chaos.averages() if chaos else 0
+
+        def sums(u: Array) -> Array:
+            total = _pick_and_freeze(self._study.mean, self._pair(u), self._centre)
+            return total + len(u) * known - _pick_and_freeze(chaos, _halves(u)) if chaos else total
+
         def errors(averages: Array) -> Array:
             return error_of(np.array([_indices(each, self._centre) for each in averages]))
 
         averages, self._points = refine(
-            functools.partial(_pick_and_freeze, self._study.mean, self._inputs, self._centre),
+            sums,
             2 * len(self._inputs),
             self._seed,
             lambda averages: errors(averages).max() <= tolerance,
             MOST_EVALUATIONS // (len(self._inputs) + 2),
             self._block,
+            least=64,
         )
         self._both, self._errors = _indices(averages.mean(axis=0), self._centre), errors(averages)
         if self._errors.max() > tolerance:
@@ -135,11 +164,11 @@ class Indices:
         """The changes that column i makes to f(A), and column j to f(B), covary by S_ij."""
         width = len(self._inputs)
         engine, size = sobol_engine(2 * width, self._seed), 1 << self._block.bit_length() - 1
-        count, total, values = max(1, self._points // size), np.zeros(1), []
+        count, total, values = max(1, max(self._points, 2**14) // size), np.zeros(1), []
         for _ in range(count):
-            u = normal_points(engine, size)
-            a, _, from_a = _mixed_values(self._study.mean, self._inputs, u)
-            b, _, from_b = _mixed_values(self._study.mean, self._inputs, np.roll(u, width, axis=1))
+            points = self._pair(normal_points(engine, size))
+            a, _, from_a = _mixed_values(self._study.mean, points)
+            b, _, from_b = _mixed_values(self._study.mean, points[::-1])
             total = total + np.einsum("iny,jny->ijy", from_a - a, from_b - b, optimize=True)
             values.append(np.var(a - a[0], axis=0))
         total = (total + total.transpose(1, 0, 2)) / (2 * count * size)
@@ -149,10 +178,10 @@ class Indices:
     def _intervals(self) -> list[Array]:
         """The model's part is the draws' indices less the mean's, at the same points."""
         size = 1 << min(self._block, 512).bit_length() - 1
-        u = normal_points(sobol_engine(2 * len(self._inputs), self._seed), size)
+        points = self._pair(normal_points(sobol_engine(2 * len(self._inputs), self._seed), size))
         draws = (self._study.model.draw(self._seed + k) for k in range(DRAWS))
         centre, *others = (
-            _indices(_pick_and_freeze(function, self._inputs, self._centre, u) / size, self._centre)
+            _indices(_pick_and_freeze(function, points, self._centre) / size, self._centre)
             for function in (self._study.mean, *draws)
         )
         doubt = 2.13**2 * np.mean((np.array(others) - centre) ** 2, axis=0)
