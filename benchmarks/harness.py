@@ -8,13 +8,13 @@ import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
-from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 import tagi_cy as tg
+from tagi_cy._compile import dense_layers
 
 CORES = sorted(os.sched_getaffinity(0))
 THREADS = (1, 2)
@@ -86,8 +86,7 @@ def median_time(call: Callable[[], Any], seconds: float) -> float:
 
 
 def dense(widths: Iterable[int], activation: type = tg.ReLU, **options: Any) -> tg.Network:
-    layers = [layer for pair in pairwise(widths) for layer in (tg.Linear(*pair), activation())]
-    return tg.Network(layers[:-1], **options)
+    return tg.Network(dense_layers(list(widths), activation()), **options)
 
 
 def parameters(net: tg.Network) -> list[tuple[np.ndarray, ...]]:

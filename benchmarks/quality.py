@@ -21,10 +21,13 @@ def predict_ours(widths: tuple, batch: int, seed: int, *data: np.ndarray) -> np.
 def predict_pytagi(
     activation: str, widths: tuple, batch: int, seed: int, *data: np.ndarray
 ) -> np.ndarray:
-    from peers.cutagi import Peer
+    from peers import cutagi
 
     x, y, x_test = data
-    peer, rng = Peer(widths, activation, batch, seed), np.random.default_rng(seed)
+    peer, rng = (
+        cutagi.Peer(cutagi.dense(widths, activation, seed), batch),
+        np.random.default_rng(seed),
+    )
     for _ in range(EPOCHS):
         order = rng.permutation(len(x))
         peer.epoch(x[order], y[order, None], NOISE_STD)

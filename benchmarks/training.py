@@ -67,10 +67,10 @@ def time_jax(widths: Widths, batch: int, seconds: float) -> float:
 
 def time_pytagi(widths: Widths, batch: int, seconds: float) -> float:
     """With its plain ReLU, which is faster than the mixture ReLU that matches our rule."""
-    from peers.cutagi import Peer
+    from peers.cutagi import Peer, dense as pytagi_dense
 
     x, y, steps = epoch_data(widths, batch, 3e8)
-    peer = Peer(widths, "ReLU", batch)
+    peer = Peer(pytagi_dense(widths, "ReLU"), batch)
     return median_time(lambda: peer.epoch(x, y, NOISE_STD), seconds) / steps
 
 

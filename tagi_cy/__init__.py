@@ -1,11 +1,31 @@
 """Bayesian neural networks that carry uncertainty analytically from inputs to outputs."""
 
+from tagi_cy._classifier import Classifier
 from tagi_cy._network import Network
 from tagi_cy._results import Moments, Prediction
 from tagi_cy._runtime import show_config
 from tagi_cy._storage import load
 from tagi_cy._version import __version__
-from tagi_cy.layers import GELU, LeakyReLU, Linear, ReLU
+from tagi_cy.layers import (
+    GELU,
+    AvgPool2d,
+    BatchNorm,
+    Conv2d,
+    Flatten,
+    LeakyReLU,
+    Linear,
+    MaxPool2d,
+    ReLU,
+    Residual,
+    Sigmoid,
+    SiLU,
+    Sine,
+    Softplus,
+    Tanh,
+    VariationalConv2d,
+    VariationalLinear,
+)
+from tagi_cy.sampled import BayesByBackprop, Ensemble, Hypermodel, MCDropout, VariationalNetwork
 from tagi_cy.studies import (
     Inputs,
     ReliabilityWarning,
@@ -21,16 +41,35 @@ from tagi_cy.surrogate import Surrogate, Validation
 
 __all__ = [
     "GELU",
+    "AvgPool2d",
+    "BatchNorm",
+    "BayesByBackprop",
+    "Classifier",
+    "Conv2d",
+    "Ensemble",
+    "Flatten",
+    "Hypermodel",
     "Inputs",
     "LeakyReLU",
     "Linear",
+    "MCDropout",
+    "MaxPool2d",
     "Moments",
     "Network",
     "Prediction",
     "ReLU",
     "ReliabilityWarning",
+    "Residual",
+    "SiLU",
+    "Sigmoid",
+    "Sine",
+    "Softplus",
     "Surrogate",
+    "Tanh",
     "Validation",
+    "VariationalConv2d",
+    "VariationalLinear",
+    "VariationalNetwork",
     "__version__",
     "exceedance",
     "gradient",

@@ -1,5 +1,6 @@
 """The saved file: an uncompressed zip of `model.json` and one `.npy` for each array."""
 
+import contextlib
 import io
 import json
 import math
@@ -7,6 +8,7 @@ import os
 import secrets
 import shutil
 import zipfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
@@ -93,6 +95,23 @@ class _Members:
         if dtype.kind not in "fi" or fortran_order:
             raise ValueError(f"{node['$array']} is not a plain array of numbers")
         return np.frombuffer(content.getbuffer(), dtype, offset=content.tell()).reshape(shape)
+
+
+@contextlib.contextmanager
+def reading(path: str | os.PathLike[str]) -> Iterator[IO[bytes]]:
+    """The open file. Whatever goes wrong with its content becomes a ValueError that names it."""
+    with open(path, "rb") as file:
+        try:
+            yield file
+        except NewerFormatError as error:
+            raise ValueError(f"{path} {error}") from None
+        except MemoryError:
+            raise
+        except Exception as error:  # damage can surface as any error of zip, JSON or NumPy
+            reason = f"missing or unknown: {error}" if isinstance(error, KeyError) else error
+            raise ValueError(
+                f"{path} is not a tagi_cy model, or is truncated or damaged ({reason})."
+            ) from error
 
 
 def read_archive(file: IO[bytes]) -> tuple[str, State]:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from itertools import pairwise
+from itertools import islice, pairwise
 from typing import Any
 
 import numpy as np
@@ -10,10 +10,11 @@ import numpy as np
 from tagi_cy._kernels.plan import Plan
 from tagi_cy._limits import require_memory
 from tagi_cy._runtime import kernel_table
-from tagi_cy._types import RULES
+from tagi_cy._types import RULES, Array
 from tagi_cy._validation import one_of, whole_number
-from tagi_cy.layers import Layer, Linear
-from tagi_cy.layers._linear import MAX_WIDTH
+from tagi_cy.layers import Activation, Flatten, Layer, Linear
+from tagi_cy.layers._base import MAX_WIDTH, Builder, Shape, assign, shape_after, walk
+from tagi_cy.layers._image import transpose
 
 MAX_LAYERS = 1000
 
@@ -23,36 +24,41 @@ def dense_layers(widths: Sequence[int], activation: Layer) -> list[Layer]:
     return [layer for pair in pairwise(widths) for layer in (Linear(*pair), activation)][:-1]
 
 
-def input_width(layers: Sequence[Layer], input_shape: Sequence[int] | None) -> int:
-    """Check that the layers fit together, and return the number of inputs."""
-    if not 0 < len(layers) <= MAX_LAYERS:
+def is_dense(layers: Sequence[Layer]) -> bool:
+    return all(isinstance(layer, Linear | Activation) for layer in layers)
+
+
+def checked_input_shape(layers: Sequence[Layer], given: Sequence[int] | None) -> Shape:
+    """Check that the layers fit together, and return the shape of their input."""
+    if not 0 < len(list(islice(walk(layers), MAX_LAYERS + 1))) <= MAX_LAYERS:
         raise ValueError(f"A network takes 1 to {MAX_LAYERS} layers, not {len(layers)}.")
-    for index, layer in enumerate(layers):
-        if not isinstance(layer, Layer):
-            raise TypeError(f"Layer {index} must be a layer such as ReLU(), not {layer!r}.")
-    if input_shape is None:
-        input_shape = [layer.n_inputs for layer in layers if isinstance(layer, Linear)][:1]
-        if not input_shape:
-            raise ValueError("A network without a Linear layer needs input_shape.")
-    if np.ndim(input_shape) != 1 or len(input_shape) != 1:
-        raise ValueError(f"input_shape must be (number of inputs,), not {input_shape}.")
-    width = n_inputs = whole_number(input_shape[0], "input_shape", most=MAX_WIDTH)
-    for index, layer in enumerate(layers):
-        try:
-            width = layer.output_width(width)
-        except ValueError as error:
-            raise ValueError(f"Layer {index}, {layer}, {error}.") from None
-    return n_inputs
+    if given is None:
+        first = (layer for layer in layers if not isinstance(layer, Activation | Flatten))
+        given = next((layer.input_shape() for layer in first), None)
+        if given is None:
+            raise ValueError("A network that does not start with a Linear layer needs input_shape.")
+    if np.ndim(given) != 1 or len(given) not in (1, 3):
+        raise ValueError(
+            f"input_shape must be (number of inputs,) or (channels, height, width), not {given}."
+        )
+    shape = tuple(whole_number(side, "input_shape") for side in given)
+    whole_number(math.prod(shape), "The number of inputs", most=MAX_WIDTH)
+    try:
+        shape_after(layers, shape)
+    except ValueError as error:
+        raise ValueError(f"{error}.") from None
+    return shape
 
 
 def rule_code(rule: str, layers: Sequence[Layer]) -> int:
     one_of(rule, "rule", RULES)
-    for index, layer in enumerate(layers):
-        if rule not in layer.rules:
-            raise ValueError(
-                f"Layer {index}, {layer}, has no rule {rule!r}, which is defined for ReLU only. "
-                f"Use {' or '.join(map(repr, layer.rules))}."
-            )
+    for index, outer in enumerate(layers):
+        for layer in walk([outer]):
+            if rule not in layer.rules:
+                raise ValueError(
+                    f"Layer {index}, {layer}, has no rule {rule!r}, which is defined for ReLU "
+                    f"only. Use {' or '.join(map(repr, layer.rules))}."
+                )
     return RULES[rule]
 
 
@@ -68,23 +74,54 @@ def noise_head(layers: Sequence[Layer]) -> Linear:
 
 
 def compile_plan(
-    layers: Sequence[Layer], head: Layer | None, n_inputs: int, dtype: np.dtype[Any], seed: int
+    layers: Sequence[Layer],
+    shape: Shape,
+    dtype: np.dtype[Any],
+    seed: int = 0,
+    *,
+    head: Layer | None = None,
+    builder: Builder | None = None,
+    n_planes: int = 1,
 ) -> Plan:
     """Move the layers' arrays into a new plan, drawing those that they lack from the prior."""
-    everything = [*layers, head] if head else layers
-    count = sum(math.prod(shape) for layer in everything for shape in layer.shapes().values())
-    require_memory(count * (2 * dtype.itemsize + 8), f"{count:,} parameters", "Use fewer units.")
-    operations = [
-        layer.operation(min(index, len(layers) - 1)) for index, layer in enumerate(everything)
-    ]
-    plan = Plan(kernel_table(dtype), n_inputs, operations, len(layers))
-    for index, (layer, operation) in enumerate(zip(everything, operations, strict=True)):
-        values: dict[str, Any] = dict(layer.arrays)
-        if len(values) < 2 * len(layer.shapes()):
-            values = layer.prior(np.random.default_rng([seed, index])) | values
-        for group, (offset, strides) in operation.layout().items():
-            for name, vector in (f"{group}_mean", plan.mean), (f"{group}_var", plan.var):
-                shape = layer.shapes()[group]
-                layer.arrays[name] = np.ndarray(shape, dtype, vector.data, offset, strides)
-                setattr(layer, name, values[name])
+    everything = list(walk([*layers, head] if head else layers))
+    count = sum(math.prod(size) for layer in everything for size in layer.shapes().values())
+    vectors = 2 if n_planes == 1 else 4 * n_planes
+    require_memory(count * (vectors * dtype.itemsize + 8), f"{count:,} parameters", "Use fewer.")
+    builder = builder or Builder()
+    slot = transpose(builder, 0, shape[0], math.prod(shape[1:]))
+    output = builder.chain([*layers, Flatten()], slot, shape)
+    if head:
+        head.emit(builder, builder.operations[-1].source, ())
+    if not builder.operations:
+        raise ValueError("The network has no layer that does anything.")
+    plan = Plan(kernel_table(dtype), math.prod(shape), builder.operations, output, n_planes)
+    values: dict[int, dict[str, Any]] = {}
+    for index, layer in enumerate(everything):
+        values[id(layer)] = dict(layer.arrays)
+        if len(layer.arrays) < 2 * len(layer.shapes()):
+            values[id(layer)] = layer.prior(np.random.default_rng([seed, index])) | layer.arrays
+    for layer, group, operation, name, first in builder.bindings:
+        offset, strides = operation.layout()[name]
+        for key, vector in (f"{group}_mean", plan.mean), (f"{group}_var", plan.var):
+            size, start = layer.shapes()[group], offset + first * strides[0]
+            layer.arrays[key] = np.ndarray(size, dtype, vector.data, start, strides)
+            assign(layer, key, values[id(layer)][key])
     return plan
+
+
+def views_of(layers: Sequence[Layer], plan: Plan, vectors: Array) -> dict[tuple[int, str], Array]:
+    """Each layer's groups of parameters, by its position and their name, in vectors (k, size)
+    that have the layout of the plan's."""
+    views = {}
+    for index, layer in enumerate(walk(layers)):
+        for group in layer.shapes():
+            own = layer.arrays[f"{group}_mean"]
+            views[index, group] = np.ndarray(
+                (len(vectors), *own.shape),
+                own.dtype,
+                vectors.data,
+                own.ctypes.data - plan.mean.ctypes.data,
+                (plan.size, *own.strides),
+            )
+    return views

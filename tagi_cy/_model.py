@@ -25,7 +25,20 @@ class Layerwise(NamedTuple):
     after: Callable[[Array], Array] | None = None
 
 
-class Model(ABC):
+class Saved(ABC):
+    @abstractmethod
+    def _state(self) -> State: ...
+
+    @classmethod
+    @abstractmethod
+    def _from_state(cls, state: State) -> Self: ...
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the whole model to one file, which `tagi_cy.load` opens."""
+        write_archive(path, type(self).__name__, self._state())
+
+
+class Model(Saved):
     """Code that works on any model uses these members and never asks for its kind."""
 
     def __init__(self, seed: int, n_threads: int | None) -> None:
@@ -73,13 +86,6 @@ class Model(ABC):
     def draw(self, seed: int) -> Callable[[ArrayLike], Array]:
         """One function from the posterior, which can be called again at new points."""
 
-    @abstractmethod
-    def _state(self) -> State: ...
-
-    @classmethod
-    @abstractmethod
-    def _from_state(cls, state: State) -> Self: ...
-
     @property
     def seed(self) -> int:
         return self._seed
@@ -106,10 +112,6 @@ class Model(ABC):
     def bounds(self) -> Array | None:
         """(2, X): the least and greatest value of each input in training."""
         return None if self._columns.bounds is None else self._columns.bounds.copy()
-
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the whole model to one file, which `tagi_cy.load` opens."""
-        write_archive(path, type(self).__name__, self._state())
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A file moves between machines and so has no thread count; a copy keeps it.

@@ -6,10 +6,12 @@ from typing import Any
 import numpy as np
 
 from tagi_cy import _validation as check
+from tagi_cy._checkpoint import fingerprint
 from tagi_cy._kernels import propagate as kernel
 from tagi_cy._kernels.plan import Plan
 from tagi_cy._kernels.semidefinite import first_defect
 from tagi_cy._limits import require_memory
+from tagi_cy._ranks import ALONE, Ranks
 from tagi_cy._results import Moments
 from tagi_cy._runtime import run_kernel, thread_count
 from tagi_cy._types import Array, Names
@@ -71,7 +73,23 @@ def propagate(
     full: bool,
     parameter_uncertainty: bool,
     n_threads: int | None,
+    ranks: Ranks = ALONE,
 ) -> Moments:
+    """All ranks pass the same points, take a part each, and get all the results."""
+    if ranks.size > 1:
+        ranks.agree(fingerprint(vars(inputs), plan.mean), "the model or the points, by fingerprint")
+        n_threads, n = ranks.threads(n_threads), len(inputs.mean)
+        mine = slice(n * ranks.rank // ranks.size, n * (ranks.rank + 1) // ranks.size)
+        tables: list[Any] = [
+            a if a is None or len(a) < n else a[mine] for a in vars(inputs).values()
+        ]
+        part = ranks.together(
+            lambda: propagate(
+                plan, rule, GaussianInputs(*tables), full, parameter_uncertainty, n_threads
+            )
+        )
+        mean, var, cross_cov = map(ranks.stack, (part.mean, part.var, part.cross_cov))
+        return Moments(mean, var, ranks.stack(part.cov) if full else None, cross_cov)
     n, n_inputs, n_outputs = *inputs.mean.shape, plan.widths[plan.output]
     cov_in = inputs.cov if full else None
     results = 8 * n * n_outputs * (2 + 2 * n_inputs + full * n_outputs)

@@ -33,9 +33,13 @@ class Prediction:
     `noise_var` is the scatter of observations about it, which they do not.
     """
 
-    __slots__ = ("epistemic_var", "mean", "noise_var")
+    __slots__ = ("_cov", "epistemic_var", "mean", "noise_var")
 
-    def __init__(self, mean: Array, epistemic_var: Array, noise_var: Array) -> None:
+    def __init__(
+        self, mean: Array, epistemic_var: Array, noise_var: Array, cov: Array | str | None = None
+    ) -> None:
+        """`cov` is None for independent outputs, or else the matrices or why they are missing."""
+        self._cov = cov
         self.mean = mean
         self.epistemic_var = epistemic_var
         self.noise_var = noise_var
@@ -50,7 +54,11 @@ class Prediction:
 
     @property
     def cov(self) -> Array:
-        """(n, Y, Y). Predictions treat outputs as independent; `propagate` correlates them."""
+        """(n, Y, Y). Sampled networks correlate their outputs; for the others it is diagonal."""
+        if isinstance(self._cov, str):
+            raise MemoryError(self._cov)
+        if self._cov is not None:
+            return self._cov
         return _diagonal_matrices(self.var if self.mean.ndim == 2 else self.var[:, None])
 
     def interval(self, level: float = 0.95) -> tuple[Array, Array]:

@@ -1,12 +1,13 @@
 """Training data, checked once for every kind of model."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from tagi_cy import _validation as check
 from tagi_cy._kernels.arrays import column_bounds
+from tagi_cy._ranks import ALONE, Ranks
 from tagi_cy._types import Array, Indices, Names, State
 
 
@@ -45,6 +46,13 @@ class Runs:
     noise_std: Array | None  # broadcasts to (n, Y)
     rows: Indices | None  # None: all of them
     columns: Columns
+    counts: Indices  # of each rank's usable rows
+    n_skipped: int  # on all ranks
+    ranks: Ranks
+
+    @property
+    def n_total(self) -> int:
+        return int(self.counts.sum()) if len(self.counts) > 1 else self.n_used
 
     @property
     def n_used(self) -> int:
@@ -58,6 +66,8 @@ class Runs:
 def _checked_bounds(
     table: Array, rows: Indices | None, name: str, names: Names, dtype: np.dtype[Any]
 ) -> Array:
+    if len(table if rows is None else rows) == 0:
+        return np.repeat([[np.inf], [-np.inf]], table.shape[1], axis=1)
     bounds = column_bounds(table, rows)
     if not np.abs(bounds).max() <= np.finfo(dtype).max:
         if rows is not None:
@@ -75,8 +85,43 @@ def read_runs(
     known: Columns,
     widths: tuple[int, int] | tuple[None, None] = (None, None),
     dtype: np.dtype[Any] = check.FLOATS[0],
+    ranks: Ranks = ALONE,
 ) -> Runs:
     """Check a call's data against the columns that are `known` from earlier ones."""
+    runs = ranks.together(lambda: _own_runs(x, y, noise_std, skip_failed, known, widths, dtype))
+    if ranks.size > 1:
+        runs = _joined(runs, ranks)
+    if runs.n_total == 0:
+        raise ValueError(
+            "Every row has a NaN or an infinity, so none is left to train on."
+            if runs.n_skipped
+            else "x and y have no rows."
+        )
+    return runs
+
+
+def _joined(runs: Runs, ranks: Ranks) -> Runs:
+    """With the counts and the bounds of all ranks."""
+    columns = runs.columns
+    ranks.agree(runs.noise_std is None, "whether noise_std is None")
+    ranks.agree((runs.x.shape[1], runs.y.shape[1]), "the numbers of inputs and outputs")
+    ranks.agree((columns.input_names, columns.output_names), "the columns' names")
+    ranks.agree(columns.flat, "whether y is one-dimensional")
+    parts = ranks.gather((runs.n_used, runs.n_skipped, columns.bounds))
+    counts, skipped, bounds = map(np.array, zip(*parts, strict=True))
+    columns = replace(columns, bounds=np.array([bounds[:, 0].min(0), bounds[:, 1].max(0)]))
+    return replace(runs, columns=columns, counts=counts, n_skipped=int(skipped.sum()), ranks=ranks)
+
+
+def _own_runs(
+    x: Any,
+    y: Any,
+    noise_std: Any,
+    skip_failed: bool,
+    known: Columns,
+    widths: tuple[int, int] | tuple[None, None],
+    dtype: np.dtype[Any],
+) -> Runs:
     x, y = check.by_name(x, "x", known.input_names), check.by_name(y, "y", known.output_names)
     input_names = known.input_names or check.column_names(x)
     output_names = known.output_names or check.column_names(y)
@@ -86,15 +131,11 @@ def read_runs(
     y = check.as_floats(check.as_rows(y, "y", widths[1]), "y")
     if len(x) != len(y):
         raise ValueError(f"x has {len(x)} rows but y has {len(y)}.")
-    if len(x) == 0:
-        raise ValueError("x and y have no rows.")
     # A series that is one row has that row's label for a name, which names no column.
     input_names = input_names if input_names and len(input_names) == x.shape[1] else None
     output_names = output_names if output_names and len(output_names) == y.shape[1] else None
 
     rows = check.finite_rows(x, y) if skip_failed else None
-    if rows is not None and len(rows) == 0:
-        raise ValueError("Every row has a NaN or an infinity, so none is left to train on.")
     bounds = _checked_bounds(x, rows, "x", input_names, dtype)
     _checked_bounds(y, rows, "y", output_names, dtype)
     if known.bounds is not None:
@@ -106,4 +147,5 @@ def read_runs(
             # A failed run's noise may be missing too.
             noise_std = np.where(np.isin(np.arange(len(y)), rows)[:, None], noise_std, 0)
         check.require_non_negative(noise_std, "noise_std")
-    return Runs(x, y, noise_std, rows, Columns(input_names, output_names, flat, bounds))
+    n, columns = len(x if rows is None else rows), Columns(input_names, output_names, flat, bounds)
+    return Runs(x, y, noise_std, rows, columns, np.array([n], np.int64), len(x) - n, ALONE)

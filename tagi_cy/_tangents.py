@@ -5,15 +5,15 @@ independent, as in diagonal mode. That is exact for one hidden layer. Since cov(
 derivative of var(z), the mean of ż is exactly the derivative of the predicted mean at any depth.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from tagi_cy._kernels.operations import Activation
 from tagi_cy._runtime import kernel_table
 from tagi_cy._types import Array
-from tagi_cy.layers import Layer, Linear
+from tagi_cy._validation import slabs
+from tagi_cy.layers import Activation, Layer, Linear
 
 REACH = 7.5  # stds
 
@@ -48,11 +48,10 @@ def _through_linear(layer: Linear, u: Units, uncertain: bool) -> Units:
     )
 
 
-def _through_activation(layer: Layer, u: Units) -> Units:
+def _through_activation(layer: Activation, u: Units) -> Units:
     """With z = mean + std·t and ż = slope + β t + ε, the moments of f(z) and f′(z) ż are integrals
     over the standard normal t alone. Gauss-Legendre rules either side of the kink give them."""
     operation, table = layer.operation(0), kernel_table(np.dtype(np.float64))
-    assert isinstance(operation, Activation)
     if not u.var.any():
         value, gain = operation.evaluate(table, u.mean)
         return Units(value, u.var, gain * u.slope, gain**2 * u.slope_var, u.cov)
@@ -93,6 +92,18 @@ def derivative_moments(layers: Sequence[Layer], x: Array, uncertain: bool) -> tu
         if isinstance(layer, Linear):
             units = _through_linear(layer, units, uncertain)
         else:
+            assert isinstance(layer, Activation)
             units = _through_activation(layer, units)
     var = np.broadcast_to(units.slope_var, units.slope.shape)
     return units.slope.transpose(0, 2, 1), var.transpose(0, 2, 1)
+
+
+def central_differences(function: Callable[[Array], Array], x: Array) -> Array:
+    """(n, Y, X), of a float64 function of order one, for the layers that have no formula here."""
+    width, step = x.shape[1], 1e-6
+    slopes = np.empty((len(x), function(np.zeros((1, width))).shape[1], width))
+    for row, point in zip(slopes, x.astype(float), strict=True):
+        for columns in slabs(width, width):
+            moves = step * np.eye(len(point[columns]), width, columns.start)
+            row[:, columns] = (function(point + moves) - function(point - moves)).T / (2 * step)
+    return slopes

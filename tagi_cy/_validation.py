@@ -1,5 +1,6 @@
 """Turns what users pass into arrays that the kernels can read, or says what is wrong."""
 
+import math
 import numbers
 from collections.abc import Collection, Iterator
 from typing import Any
@@ -19,6 +20,15 @@ def whole_number(value: Any, name: str, least: int = 1, most: int = 2**63 - 1) -
         bound = f"at least {least}" if int(value) < least else f"at most {most:,}"
         raise ValueError(f"{name} must be {bound}, not {value}.")
     return int(value)
+
+
+def real_number(value: Any, name: str, least: float = 0, below: float = math.inf) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a number, not {value!r}.")
+    if not least <= float(value) < below:
+        limit = "finite" if below == math.inf else f"below {below:g}"
+        raise ValueError(f"{name} must be at least {least:g} and {limit}, not {value}.")
+    return float(value)
 
 
 def one_of(value: Any, name: str, choices: Collection[str]) -> None:

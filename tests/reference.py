@@ -1,7 +1,7 @@
 """The method in plain NumPy, written for clarity, for the kernels to be compared with."""
 
 import numpy as np
-from scipy.special import erfcx, ndtr
+from scipy.special import erfcx, expit, ndtr
 
 import tagi_cy as tg
 
@@ -9,6 +9,13 @@ NODES, WEIGHTS = np.polynomial.legendre.leggauss(24)
 # Pieces of the standard normal's range, and offsets that resolve a kink or GELU's bend.
 EDGES = np.linspace(-12, 12, 13)
 BENDS = np.array([-9, -3, -1, 0, 1, 3, 9])
+SMOOTH = {
+    tg.Tanh: lambda z: (np.tanh(z), 1 - np.tanh(z) ** 2),
+    tg.Sigmoid: lambda z: (expit(z), expit(z) * expit(-z)),
+    tg.Softplus: lambda z: (np.logaddexp(0, z), expit(z)),
+    tg.SiLU: lambda z: (z * expit(z), expit(z) * (1 + z * expit(-z))),
+    tg.Sine: lambda z: (np.sin(z), np.cos(z)),
+}
 
 
 def pdf(a):
@@ -25,6 +32,8 @@ def normal_rule(breaks):
 
 def function(layer, z):
     """An activation's value and derivative."""
+    if type(layer) in SMOOTH:
+        return SMOOTH[type(layer)](z)
     if isinstance(layer, tg.GELU):
         return z * ndtr(z), ndtr(z) + z * pdf(z)
     slope = np.where(z > 0, 1.0, getattr(layer, "slope", 0.0))
@@ -137,3 +146,53 @@ def propagate(net, rule, m, cov, uncertain=True):
         np.fill_diagonal(result, var_out)
         m, cov, cross = mean, result, cross * gain
     return m, cov, cross
+
+
+def windows(x, layer, fill):
+    """(n, channels, height, width, down, across)."""
+    size, stride, pad = (
+        np.broadcast_to(layer.settings()[name], 2) for name in ("kernel_size", "stride", "padding")
+    )
+    padded = np.pad(x, [(0, 0), (0, 0), [pad[0]] * 2, [pad[1]] * 2], constant_values=fill)
+    views = np.lib.stride_tricks.sliding_window_view(padded, size, (2, 3))
+    return views[:, :, :: stride[0], :: stride[1]]
+
+
+def by_channel(vector, x):
+    return np.reshape(vector, (-1, *[1] * (x.ndim - 2)))
+
+
+def weigh(layer, x, weights, biases=0.0):
+    """A layer's product, with other weights than its own."""
+    if isinstance(layer, tg.Conv2d):
+        product = np.einsum("nchwij,ocij->nohw", windows(x, layer, 0), weights, optimize=True)
+    else:
+        product = x * by_channel(weights, x) if weights.ndim == 1 else x @ weights.T
+    return product + by_channel(biases, product)
+
+
+def image_moments(layers, m, s):
+    """Diagonal mode under the linear rule, for every kind of layer."""
+    for layer in layers:
+        if isinstance(layer, tg.BatchNorm):
+            spread = by_channel(layer.running_var, m) + 1e-5
+            m, s = (m - by_channel(layer.running_mean, m)) / np.sqrt(spread), s / spread
+        if isinstance(layer, tg.Linear | tg.Conv2d | tg.BatchNorm):
+            w, v, b, c = parameters(layer)
+            m, s = weigh(layer, m, w, b), weigh(layer, m**2 + s, v, c) + weigh(layer, s, w**2)
+        elif isinstance(layer, tg.Flatten):
+            m, s = m.reshape(len(m), -1), s.reshape(len(m), -1)
+        elif isinstance(layer, tg.AvgPool2d):
+            m, s = windows(m, layer, 0).mean(axis=(4, 5)), windows(s, layer, 0)
+            s = s.mean(axis=(4, 5)) / np.prod(s.shape[4:])
+        elif isinstance(layer, tg.MaxPool2d):
+            m, s = (
+                a.reshape(*a.shape[:4], -1)
+                for a in (windows(m, layer, -np.inf), windows(s, layer, 0))
+            )
+            m, s = (np.take_along_axis(a, m.argmax(-1)[..., None], -1)[..., 0] for a in (m, s))
+        elif isinstance(layer, tg.Residual):
+            m, s = np.add(image_moments(layer.layers, m, s), image_moments(layer.shortcut, m, s))
+        else:
+            m, s, _ = activate(layer, "linear", m, s)
+    return m, s

@@ -1,11 +1,10 @@
 """Builders that several test modules use."""
 
-from itertools import pairwise
-
 import numpy as np
 import reference
 
 import tagi_cy as tg
+from tagi_cy._compile import dense_layers
 
 ACTIVATIONS = [tg.ReLU(), tg.LeakyReLU(0.2), tg.GELU()]
 ACTIVATIONS_AND_RULES = [(layer, rule) for layer in ACTIVATIONS for rule in layer.rules]
@@ -13,8 +12,7 @@ TOLERANCE = {"float32": 1e-4, "float64": 1e-10}
 
 
 def dense(widths, activation=ACTIVATIONS[0], **options):
-    layers = [layer for pair in pairwise(widths) for layer in (tg.Linear(*pair), activation)]
-    return tg.Network(layers[:-1], **options)
+    return tg.Network(dense_layers(widths, activation), **options)
 
 
 def randomise_variances(net, seed=0):
@@ -61,3 +59,50 @@ def runs(n, seed=0, noise=0.0):
     u = rng.uniform(-1, 1, (n, 3))
     y = np.sin(2.5 * u[:, 0]) * (1 + u[:, 1] ** 2) + np.cos(3 * u[:, 1] * u[:, 2])
     return u * [1e-3, 5, 200] + [0, 20, -1e4], 300 + 40 * (y + noise * rng.normal(size=n))
+
+
+def _block(n_in, n_out):
+    branch = [tg.Conv2d(n_in, n_out, 3, padding=1), tg.BatchNorm(n_out), tg.GELU()]
+    return tg.Residual(branch, [tg.Conv2d(n_in, n_out, 1)] if n_in != n_out else [])
+
+
+IMAGE_NETWORKS = {
+    "strided": (
+        (2, 7, 6),
+        [tg.Conv2d(2, 5, (3, 2), (2, 1), (1, 0)), tg.ReLU(), tg.Conv2d(5, 3, 2, 2, 1)],
+    ),
+    "normalised": (
+        (1, 6, 6),
+        [
+            *(tg.Conv2d(1, 4, 3), tg.BatchNorm(4), tg.GELU(), tg.AvgPool2d(3, 2, 1)),
+            *(tg.Flatten(), tg.BatchNorm(16), tg.Linear(16, 3)),
+        ],
+    ),
+    "pooled": (
+        (3, 5, 8),
+        [
+            *(tg.MaxPool2d((1, 2)), tg.Conv2d(3, 17, 2), tg.GELU(), tg.MaxPool2d(3, 2, 1)),
+            *(tg.Flatten(), tg.Linear(68, 2)),
+        ],
+    ),
+    "residual": (
+        (2, 4, 3),
+        [_block(2, 2), tg.Residual([_block(2, 3), _block(3, 2)]), tg.Flatten(), tg.Linear(24, 2)],
+    ),
+    "larger than a tile": (
+        (31, 14, 12),
+        [tg.Conv2d(31, 3, 3), tg.GELU(), tg.Conv2d(3, 530, 4, 4), tg.Flatten(), tg.Linear(3180, 2)],
+    ),
+}
+
+
+def small_sampled(kind, n_inputs=3, n_outputs=2, **options):
+    if kind is tg.VariationalNetwork:
+        first = tg.VariationalLinear(n_inputs, 19, mean_activation=tg.GELU())
+        return kind([first, tg.VariationalLinear(19, n_outputs)], **options)
+    own = {tg.Ensemble: {"members": 5}, tg.Hypermodel: {"index_size": 4}}.get(kind, {})
+    layers = [tg.Linear(n_inputs, 19), tg.GELU(), tg.Linear(19, n_outputs)]
+    return kind(layers, **own | options)
+
+
+SAMPLED = [tg.VariationalNetwork, tg.BayesByBackprop, tg.MCDropout, tg.Ensemble, tg.Hypermodel]

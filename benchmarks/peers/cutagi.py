@@ -8,12 +8,30 @@ import pytagi
 from pytagi import nn
 
 
+def dense(widths: tuple[int, ...], activation: str, seed: int = 0) -> nn.Sequential:
+    pytagi.manual_seed(seed)
+    kind = getattr(nn, activation)
+    layers = [layer for pair in pairwise(widths) for layer in (nn.Linear(*pair), kind())]
+    return nn.Sequential(*layers[:-1])
+
+
+def convolutional(shape: tuple[int, ...], convolutions: list[tuple[int, ...]]) -> nn.Sequential:
+    """pytagi refuses a stride that leaves a pixel over. So it pads one side only, or takes images
+    without their last line and column, which no output of ours depends on."""
+    unpadded = not convolutions[0][3]
+    layers, channels, side = [], shape[0], shape[1] - unpadded
+    for n_out, size, stride, pad in convolutions:
+        one_sided = bool((side + 2 * pad - size) % stride)
+        options = {"stride": stride, "padding": pad, "padding_type": 1 + one_sided}
+        first = {} if layers else {"in_width": side, "in_height": side}
+        layers += [nn.Conv2d(channels, n_out, size, **options, **first), nn.ReLU()]
+        channels, side = n_out, (side + pad * (2 - one_sided) - size) // stride + 1
+    return nn.Sequential(*layers, nn.Linear(channels * side * side, 10))
+
+
 class Peer:
-    def __init__(self, widths: tuple[int, ...], activation: str, batch: int, seed: int = 0) -> None:
-        pytagi.manual_seed(seed)
-        kind = getattr(nn, activation)
-        layers = [layer for pair in pairwise(widths) for layer in (nn.Linear(*pair), kind())]
-        self.net = nn.Sequential(*layers[:-1])
+    def __init__(self, net: nn.Sequential, batch: int) -> None:
+        self.net = net
         self.net.set_threads(len(os.sched_getaffinity(0)))
         self.updater = nn.OutputUpdater(self.net.device)
         self.batch = batch

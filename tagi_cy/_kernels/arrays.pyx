@@ -1,5 +1,7 @@
 """Moves rows between the caller's arrays and the slots, without a converted copy of either."""
 
+from libc.string cimport memcpy
+
 import numpy as np
 
 from tagi_cy._kernels.table cimport count_blocks, matrix
@@ -95,9 +97,15 @@ cdef void load_task(void* job, Py_ssize_t index, int _thread) noexcept nogil:
     cdef Load* load = <Load*>job
     cdef Pass* p = load.p
     cdef Py_ssize_t skip = index * LOAD_ROWS
-    copy_rows(load.x, load.first + skip, load.order,
-              from_row(slot_table(p, 0, p.slots[0].mean), skip),
-              min(<Py_ssize_t>LOAD_ROWS, p.rows - skip), p.slots[0].width)
+    cdef Py_ssize_t rows = min(<Py_ssize_t>LOAD_ROWS, p.rows - skip), size = p.kernels.itemsize, i
+    cdef Table slot = from_row(slot_table(p, 0, p.slots[0].mean), skip)
+    if load.x.itemsize == load.x.cells.column_step == size and p.slots[0].width >= 32:
+        for i in range(rows):
+            memcpy(address(slot.cells, i, 0),
+                   address(load.x.cells, load.order[load.first + skip + i], 0),
+                   p.slots[0].width * size)
+    else:
+        copy_rows(load.x, load.first + skip, load.order, slot, rows, p.slots[0].width)
 
 
 cdef void load_inputs(Pass* p, Table x, Py_ssize_t first, const cnp.int64_t* order) noexcept nogil:

@@ -24,10 +24,6 @@ cdef struct Job:
     Function f
 
 
-cdef inline double* row_in(const Pass* p, const Slot* slot, char* array) noexcept nogil:
-    return <double*>(array + p.covariance.row * slot.row_step)
-
-
 cdef inline Matrix point_in(const Pass* p, const Slot* slot, char* array) noexcept nogil:
     return rows_of(p, slot, <char*>row_in(p, slot, array))
 
@@ -84,7 +80,34 @@ cdef void sandwich_task(void* job_, Py_ssize_t index, int _thread) noexcept nogi
         clear_from_diagonal(cov, i)
 
 
-cdef void through_dense(Pass* p, Affine layer, Slot* source, Slot* target) noexcept nogil:
+cdef inline bint is_known(const Pass* p, const Slot* slot) noexcept nogil:
+    cdef double* var = row_in(p, slot, slot.var)
+    cdef Py_ssize_t i
+    for i in range(slot.width):
+        if var[i] != 0:
+            return False
+    return True
+
+
+cdef void add_diagonal(const Job* job) noexcept nogil:
+    """Of the sandwich, without forming it."""
+    cdef Pass* p = job.p
+    cdef Matrix half = rows_of(p, job.target, p.covariance.half_product)
+    cdef double* var = row_in(p, job.target, job.target.var)
+    cdef double* row
+    cdef double times = 2 if p.covariance.form == LOWER else 1
+    cdef Py_ssize_t i, j
+    for i in range(job.source.width):
+        row = <double*>address(half, i, 0)
+        for j in range(job.target.width):
+            var[j] += times * row[j] * (<double*>address(job.weights, i, j))[0]
+    for j in range(job.target.width):
+        var[j] = max(0.0, var[j])
+
+
+cdef void through_dense(
+    Pass* p, Affine layer, Slot* source, Slot* target, bint marginal
+) noexcept nogil:
     """mean = W m + b and cov = W S Wᵀ + diag(V (m² + diag S) + c)."""
     cdef Py_ssize_t n_in = source.width, n_out = target.width
     cdef Job job
@@ -98,8 +121,14 @@ cdef void through_dense(Pass* p, Affine layer, Slot* source, Slot* target) noexc
              point_in(p, target, target.mean), biases_in(p, layer, p.mean))
     multiply(p.kernels, 1, n_out, n_in, rows_of(p, source, source.second), weights_in(layer, p.var),
              point_in(p, target, target.var), biases_in(p, layer, p.var))
+    if is_known(p, source):
+        p.covariance.form = DIAGONAL
+        return
     run(&p.team, half_product_task, &job, count_blocks(n_in, PAIR_BLOCK),
         2.0 * n_in * n_out * (1 if p.covariance.form == DIAGONAL else n_in))
+    if marginal:
+        add_diagonal(&job)
+        return
     run(&p.team, sandwich_task, &job, count_blocks(n_out, PAIR_BLOCK), 4.0 * n_in * n_out * n_out)
     p.covariance.form = LOWER
 
@@ -128,7 +157,9 @@ cdef void pairs_task(void* job_, Py_ssize_t index, int _thread) noexcept nogil:
         )
 
 
-cdef void through_activation(Pass* p, Function f, Slot* source, Slot* target) noexcept nogil:
+cdef void through_activation(
+    Pass* p, Function f, Slot* source, Slot* target, bint marginal
+) noexcept nogil:
     cdef Py_ssize_t n = source.width, n_blocks = count_blocks(n, PAIR_BLOCK), i
     cdef Job job
     job.p = p
@@ -140,7 +171,7 @@ cdef void through_activation(Pass* p, Function f, Slot* source, Slot* target) no
         row_in(p, source, source.var), row_in(p, target, target.mean),
         row_in(p, target, target.var), row_in(p, target, target.gain),
     )
-    if p.covariance.form == DIAGONAL:
+    if marginal or p.covariance.form == DIAGONAL:
         return
     if p.covariance.form == WHOLE:
         for i in range(n):

@@ -3,14 +3,11 @@
 cimport cython
 
 from tagi_cy._kernels.covariance cimport through_dense
-from tagi_cy._kernels.operations cimport Operation, Panel, fill_squares, padded_row
+from tagi_cy._kernels.operations cimport Operation, Panel, fill_squares, ones, padded_row
 from tagi_cy._kernels.product cimport multiply
 from tagi_cy._kernels.state cimport Affine, Pass, Slot, biases_in, nothing, rows_of, weights_in
 from tagi_cy._kernels.table cimport Matrix, corner, count_blocks, matrix, transposed
 from tagi_cy._kernels.team cimport Task, run
-
-cdef float ONE_FLOAT = 1
-cdef double ONE_DOUBLE = 1
 
 cdef struct Job:
     Pass* p
@@ -99,7 +96,7 @@ cdef class Dense(Operation):
     def __init__(self, int source, Py_ssize_t n_out):
         self.source = source
         self.width = n_out
-        self.has_parameters = True
+        self.has_parameters = self.is_plain = True
 
     def layout(self):
         return {
@@ -172,15 +169,15 @@ cdef class Dense(Operation):
         )
         if panel.offset + panel.size > self.layer.biases:
             sums = biases_in(p, self.layer, vector)
-            multiply(p.kernels, 1, self.width, p.rows,
-                     matrix(<char*>&ONE_FLOAT if self.itemsize == 4 else <char*>&ONE_DOUBLE, 0, 0),
-                     out_of, sums, sums if p.continues else nothing())
+            multiply(p.kernels, 1, self.width, p.rows, ones(p), out_of, sums,
+                     sums if p.continues else nothing())
 
-    cdef void accumulate(self, Pass* p, const Panel* panel) noexcept nogil:
+    cdef void accumulate(self, Pass* p, const Panel* panel, int _thread) noexcept nogil:
         cdef Slot* source = &p.slots[self.source]
         cdef Slot* target = &p.slots[self.target]
         self.correlate(p, panel, source.mean, target.innovation, p.gradient)
-        self.correlate(p, panel, source.square, target.precision, p.curvature)
+        if target.precision != NULL:
+            self.correlate(p, panel, source.square, target.precision, p.curvature)
 
     cdef void propagate(self, Pass* p) noexcept nogil:
-        through_dense(p, self.layer, &p.slots[self.source], &p.slots[self.target])
+        through_dense(p, self.layer, &p.slots[self.source], &p.slots[self.target], self.marginal)

@@ -19,7 +19,7 @@ from tagi_cy._kernels.plan cimport aligned_zeros
 from tagi_cy._kernels.state cimport Pass, Slot
 from tagi_cy._kernels.table cimport LINEAR
 from tagi_cy._kernels.team cimport Team
-from tagi_cy._kernels.workspace cimport JACOBIAN, borrow
+from tagi_cy._kernels.workspace cimport JACOBIAN, Needs, borrow
 
 cnp.import_array()
 
@@ -85,7 +85,7 @@ cdef class Linearisation:
     def __init__(self, Plan plan, cnp.ndarray places, bint warps):
         self.plan, self.places, self.warps = plan, places, warps
         self.n_parameters = len(places) + warps * (plan.n_inputs + 1)
-        self.workspace = borrow(plan, BLOCK, JACOBIAN, 1)
+        self.workspace = borrow(plan, Needs(BLOCK, JACOBIAN, 1, 1, 0, 0))
         self.watch = Watch()
         self.vector = aligned_zeros(plan.size)
         self.scratch = np.empty(BLOCK * (plan.n_inputs + 1) * sizeof(Warped), np.uint8)

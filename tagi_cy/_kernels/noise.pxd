@@ -25,12 +25,12 @@ cdef struct Observations:
     int output, noise_output
 
 
-cdef void start_levels(
-    const Observations* data, Pass* p, const cnp.int64_t* order
+cdef void add_first_errors(
+    const Observations* data, Pass* p, const cnp.int64_t* order, double* totals
 ) noexcept nogil
+cdef void start_level(Level* level, double error) noexcept nogil
 cdef void observe(
-    const Observations* data, Pass* p, Py_ssize_t first, const cnp.int64_t* order, Fit* fit,
-    Evidence* evidence,
+    const Observations* data, Pass* p, const cnp.int64_t* order, Fit* fit, Evidence* evidence
 ) noexcept nogil
 cdef void learn_level(Level* level, Evidence evidence, Py_ssize_t rows) noexcept nogil
 cdef double relative_noise(double mean, double var) noexcept nogil

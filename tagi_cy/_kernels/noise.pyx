@@ -28,25 +28,24 @@ cdef double relative_noise(double mean, double var) noexcept nogil:
     return exp(max(min(mean, 30.0), -30.0) + 0.5 * log_var_of(var))
 
 
-cdef void start_levels(
-    const Observations* data, Pass* p, const cnp.int64_t* order
+cdef void add_first_errors(
+    const Observations* data, Pass* p, const cnp.int64_t* order, double* totals
 ) noexcept nogil:
-    """A vague belief on the scale of the first rows' errors."""
     cdef Slot* slot = &p.slots[data.output]
-    cdef Py_ssize_t i, j, row
-    cdef double total
-    for j in range(slot.width):
-        if data.levels[j].mean == 0:
-            total = 0
-            for i in range(p.rows):
-                row = i if order == NULL else order[i]
-                total += (
-                    (read(data.y, row, j) - read(slot_table(p, data.output, slot.mean), i, j)) ** 2
-                    + 0.1 * read(slot_table(p, data.output, slot.var), i, j)
-                )
-            total = max(total / p.rows, 1e-100)
-            if total < 1e150:
-                data.levels[j] = Level(total, total * total)
+    cdef Py_ssize_t i, j
+    for i in range(p.rows):
+        for j in range(slot.width):
+            totals[j] += (
+                (read(data.y, order[i], j) - read(slot_table(p, data.output, slot.mean), i, j)) ** 2
+                + 0.1 * read(slot_table(p, data.output, slot.var), i, j)
+            )
+
+
+cdef void start_level(Level* level, double error) noexcept nogil:
+    """If it has seen no data, a vague belief on the scale of the first rows' squared error."""
+    error = max(error, 1e-100)
+    if level.mean == 0 and error < 1e150:
+        level[0] = Level(error, error * error)
 
 
 cdef inline void observe_shape(
@@ -66,8 +65,7 @@ cdef inline void observe_shape(
 
 
 cdef void observe(
-    const Observations* data, Pass* p, Py_ssize_t first, const cnp.int64_t* order, Fit* fit,
-    Evidence* evidence,
+    const Observations* data, Pass* p, const cnp.int64_t* order, Fit* fit, Evidence* evidence
 ) noexcept nogil:
     """Write the outputs' innovations and precisions, and add to the batch's sums."""
     cdef Slot* slot = &p.slots[data.output]
@@ -83,7 +81,7 @@ cdef void observe(
     cdef double explained = 0, resisted = 0, square, square_var
     cdef Py_ssize_t i, j, row
     for i in range(p.rows):
-        row = first + i if order == NULL else order[first + i]
+        row = order[i]
         for j in range(slot.width):
             y = read(data.y, row, j)
             residual = y - read(means, i, j)

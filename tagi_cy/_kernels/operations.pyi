@@ -1,6 +1,7 @@
 from tagi_cy._types import Array
 
 class Operation:
+    marginal: bool
     @property
     def source(self) -> int: ...
     def layout(self) -> dict[str, tuple[int, tuple[int, ...]]]: ...

@@ -1,28 +1,26 @@
-"""What a plan asks of each operation, and the elementwise ones."""
+"""What a plan asks of each operation, and the activations."""
 
 cimport cython
 cimport numpy as cnp
 from cpython.pycapsule cimport PyCapsule_GetPointer
+from libc.string cimport memcpy
 
 import numpy as np
 
 from tagi_cy._kernels.covariance cimport through_activation
-from tagi_cy._kernels.state cimport Slot, advance
+from tagi_cy._kernels.state cimport advance
 from tagi_cy._kernels.table cimport (
-    GELU, LINEAR, RECTIFIER, ROW_BYTES, Kernels, count_blocks, round_up,
+    LINEAR, ROW_BYTES, Family, Kernels, count_blocks, matrix, round_up,
 )
-from tagi_cy._kernels.team cimport Task, run
+from tagi_cy._kernels.team cimport run
 
 cnp.import_array()
 
-cdef enum:
-    SPAN = 16384  # bytes of each array in one elementwise task
+# In the order of `Family`.
+FAMILIES = "rectifier", "gelu", "sine", "sigmoid", "tanh", "softplus", "silu"
 
-cdef struct Job:
-    Pass* p
-    Slot* source
-    Slot* target
-    Function function
+cdef float ONE_FLOAT = 1
+cdef double ONE_DOUBLE = 1
 
 
 cdef Py_ssize_t padded_row(Py_ssize_t width, Py_ssize_t itemsize) noexcept nogil:
@@ -55,16 +53,50 @@ cdef class Operation:
     cdef void tangent(self, Pass* p) noexcept nogil:
         """Carry innovations forward by the same gains: the transpose of `backward`."""
 
-    cdef void accumulate(self, Pass* p, const Panel* panel) noexcept nogil:
+    cdef void accumulate(self, Pass* p, const Panel* panel, int thread) noexcept nogil:
         """Sum the rows' statistics for equation 5."""
 
     cdef void propagate(self, Pass* p) noexcept nogil:
-        """Carry one row's mean and full covariance to the target."""
+        """Carry one row's mean and full covariance to the target, if it `is_plain`. The others
+        are linear, and `branches` does it by their `tangent`."""
+
+    cdef void add_shared(self, Pass* p, Matrix moments, Matrix cov) noexcept nogil:
+        """Add what uncertain parameters give to cov's lower triangle, from E[a aᵀ]."""
 
 
-cdef inline Py_ssize_t span_length(const Job* job, Py_ssize_t at) noexcept nogil:
-    cdef Py_ssize_t size = min(<Py_ssize_t>SPAN, job.p.rows * job.source.row_step - at)
-    return size >> (2 if job.p.kernels.itemsize == 4 else 3)
+cdef Matrix ones(const Pass* p) noexcept nogil:
+    return matrix(<char*>&ONE_FLOAT if p.kernels.itemsize == 4 else <char*>&ONE_DOUBLE, 0, 0)
+
+
+cdef void pass_on(const Pass* p, Py_ssize_t n, char* x, char* out, bint add) noexcept nogil:
+    """out = x, or out += x, where both arrays exist."""
+    if x == NULL or out == NULL:
+        return
+    if add:
+        p.kernels.add_product(n, out, x, NULL, out)
+    else:
+        memcpy(out, x, n * p.kernels.itemsize)
+
+
+cdef inline Job job_of(Operation operation, Pass* p) noexcept nogil:
+    cdef Job job
+    job.operation = <void*>operation
+    job.p = p
+    job.source = &p.slots[operation.source]
+    job.other = &p.slots[operation.other]
+    job.target = &p.slots[operation.target]
+    return job
+
+
+cdef void run_spans(Operation operation, Pass* p, Task task, double work_per_byte) noexcept nogil:
+    cdef Job job = job_of(operation, p)
+    cdef Py_ssize_t size = p.rows * job.source.row_step
+    run(&p.team, task, &job, count_blocks(size, SPAN), work_per_byte * size)
+
+
+cdef void run_tasks(Operation operation, Pass* p, Task task, Py_ssize_t n) noexcept nogil:
+    cdef Job job = job_of(operation, p)
+    run(&p.team, task, &job, n, operation.work * p.rows)
 
 
 cdef void squares_task(void* job_, Py_ssize_t index, int _thread) noexcept nogil:
@@ -79,9 +111,9 @@ cdef void activate_task(void* job_, Py_ssize_t index, int _thread) noexcept nogi
     cdef Job* job = <Job*>job_
     cdef Py_ssize_t at = index * SPAN
     job.p.kernels.activate(
-        job.function, job.p.rule, span_length(job, at), job.source.mean + at,
-        advance(job.source.var, at), job.target.mean + at, advance(job.target.var, at),
-        job.target.gain + at,
+        (<Activation>job.operation).function, job.p.rule, span_length(job, at),
+        job.source.mean + at, advance(job.source.var, at), job.target.mean + at,
+        advance(job.target.var, at), job.target.gain + at,
     )
 
 
@@ -105,32 +137,32 @@ cdef void tangent_task(void* job_, Py_ssize_t index, int _thread) noexcept nogil
                         job.target.innovation + at, False)
 
 
-cdef inline void run_spans(Job* job, Task task, double work_per_byte) noexcept nogil:
-    cdef Py_ssize_t size = job.p.rows * job.source.row_step
-    run(&job.p.team, task, job, count_blocks(size, SPAN), work_per_byte * size)
-
-
 cdef void fill_squares(Pass* p, int slot) noexcept nogil:
     cdef Job job
+    cdef Py_ssize_t size = p.rows * p.slots[slot].row_step
     job.p = p
     job.source = &p.slots[slot]
-    run_spans(&job, squares_task, 6)
+    run(&p.team, squares_task, &job, count_blocks(size, SPAN), 6.0 * size)
 
 
-cdef inline void sweep(Activation self, Pass* p, Task task, double work_per_byte) noexcept nogil:
-    cdef Job job
-    job.p = p
-    job.source = &p.slots[self.source]
-    job.target = &p.slots[self.target]
-    job.function = self.function
-    run_spans(&job, task, work_per_byte)
+cdef class Gated(Operation):
+    """Each unit depends on one source unit, through the gain that the forward pass keeps."""
+
+    def __cinit__(self):
+        self.keeps_gain = self.is_plain = True
+
+    cdef void backward(self, Pass* p) noexcept nogil:
+        run_spans(self, p, backward_task, 10)
+
+    cdef void tangent(self, Pass* p) noexcept nogil:
+        run_spans(self, p, tangent_task, 5)
 
 
 @cython.final
-cdef class Activation(Operation):
+cdef class Activation(Gated):
     def __init__(self, int source, str family, double slope=0):
         self.source = source
-        self.function.family = {"rectifier": RECTIFIER, "gelu": GELU}[family]
+        self.function.family = <Family><int>FAMILIES.index(family)
         self.function.slope = slope
 
     def evaluate(self, table, z):
@@ -150,13 +182,9 @@ cdef class Activation(Operation):
         return Operation.place(self, width, itemsize, offset)
 
     cdef void forward(self, Pass* p) noexcept nogil:
-        sweep(self, p, activate_task, 10 if p.rule == LINEAR else 30)
-
-    cdef void backward(self, Pass* p) noexcept nogil:
-        sweep(self, p, backward_task, 10)
-
-    cdef void tangent(self, Pass* p) noexcept nogil:
-        sweep(self, p, tangent_task, 5)
+        run_spans(self, p, activate_task, 10 if p.rule == LINEAR else 30)
 
     cdef void propagate(self, Pass* p) noexcept nogil:
-        through_activation(p, self.function, &p.slots[self.source], &p.slots[self.target])
+        through_activation(
+            p, self.function, &p.slots[self.source], &p.slots[self.target], self.marginal
+        )

@@ -13,11 +13,16 @@ cdef class Plan:
     cdef readonly int output
     cdef readonly int noise_output
     cdef readonly tuple widths
+    cdef tuple learned  # for each slot, whether it depends on parameters
+    cdef set revisited  # the slots whose covariance is needed again after it has moved on
+    cdef int first_random  # the first operation that draws, or the number of them
+    cdef bint is_plain, mixes_rows, needs_tiles
     cdef Py_ssize_t n_inputs, n_outputs
     cdef Py_ssize_t row_bytes  # of one row in every slot
     cdef Panel* panels
     cdef Py_ssize_t n_panels
     cdef readonly Py_ssize_t size
+    cdef readonly cnp.ndarray planes
     cdef readonly cnp.ndarray mean
     cdef readonly cnp.ndarray var
     cdef readonly double work
@@ -25,10 +30,9 @@ cdef class Plan:
     cdef object spare
 
     cdef void square_weights(self, Pass* p, bint uncertain_inputs) noexcept nogil
-    cdef void forward(self, Pass* p, int last) noexcept nogil
+    cdef void forward(self, Pass* p, int last, int first=*) noexcept nogil
     cdef void backward(self, Pass* p, int last) noexcept nogil
-    cdef void tangent(self, Pass* p) noexcept nogil
-    cdef void propagate(self, Pass* p) noexcept nogil
+    cdef void tangent(self, Pass* p, int last, int first=*) noexcept nogil
 
 
-cdef cnp.ndarray aligned_zeros(Py_ssize_t size)
+cpdef cnp.ndarray aligned_zeros(Py_ssize_t size)

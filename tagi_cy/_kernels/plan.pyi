@@ -9,10 +9,18 @@ class Plan:
     output: int
     widths: tuple[int, ...]
     size: int
+    planes: NDArray[np.uint8]
     mean: NDArray[np.uint8]
     var: NDArray[np.uint8]
     work: float
     full_work: float
     def __init__(
-        self, table: object, n_inputs: int, operations: Sequence[Operation], output: int
+        self,
+        table: object,
+        n_inputs: int,
+        operations: Sequence[Operation],
+        output: int,
+        n_planes: int = 1,
     ) -> None: ...
+
+def aligned_zeros(size: int) -> NDArray[np.uint8]: ...

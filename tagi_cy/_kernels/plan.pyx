@@ -7,6 +7,7 @@ from cpython.pycapsule cimport PyCapsule_GetPointer
 import numpy as np
 
 from tagi_cy._kernels.operations cimport Operation
+from tagi_cy._kernels.state cimport Slot
 from tagi_cy._kernels.table cimport ROW_BYTES
 from tagi_cy._kernels.team cimport run
 
@@ -18,7 +19,7 @@ cdef struct Job:
     bint all_panels
 
 
-cdef cnp.ndarray aligned_zeros(Py_ssize_t size):
+cpdef cnp.ndarray aligned_zeros(Py_ssize_t size):
     cdef cnp.ndarray raw = np.zeros(size + ROW_BYTES, np.uint8)
     cdef Py_ssize_t skip = -<size_t>cnp.PyArray_DATA(raw) % ROW_BYTES
     return raw[skip:skip + size]
@@ -33,15 +34,19 @@ cdef void square_task(void* job_, Py_ssize_t index, int _thread) noexcept nogil:
                           p.mean_square + panel.offset, NULL)
 
 
+cdef bint follows_marginal(tuple operations, Operation operation):
+    return operation.source > 0 and operations[operation.source - 1].marginal
+
+
 @cython.final
 cdef class Plan:
     """Slot 0 is the input, and operation i writes slot i + 1 from any earlier slot.
 
-    The operations up to the slot `output` form a chain. Any after it are a branch that ends in
-    the logarithm of the noise variance.
+    Any operations after the slot `output` are a branch that ends in the logarithm of the noise
+    variance. The means may be the first of several `planes` of the same layout.
     """
 
-    def __cinit__(self, table, Py_ssize_t n_inputs, operations, int output):
+    def __cinit__(self, table, Py_ssize_t n_inputs, operations, int output, int n_planes=1):
         cdef Operation operation
         cdef Py_ssize_t i
         self.kernels = <Kernels*>PyCapsule_GetPointer(table, "tagi_cy.Kernels")
@@ -49,18 +54,32 @@ cdef class Plan:
         self.n_steps = len(operations)
         self.output = output
         self.noise_output = self.n_steps if self.n_steps > output else 0
-        widths, panels = [n_inputs], []
+        self.first_random, self.is_plain, self.revisited = output, True, set()
+        widths, panels, learned, latest = [n_inputs], [], [False], 0
         for operation in operations:
             operation.target = len(widths)
             self.size = operation.place(widths[operation.source], self.kernels.itemsize, self.size)
             widths.append(operation.width)
             panels += [(operation, panel) for panel in operation.panels()]
+            learned.append(operation.has_parameters or learned[operation.source]
+                           or learned[operation.other])
+            if operation.target <= output and not follows_marginal(self.operations, operation):
+                self.revisited |= {operation.source} - {latest}
+                if operation.joins and not operation.is_plain:
+                    self.revisited |= {operation.other, operation.fork}
+                latest = operation.source if operation.marginal else operation.target
+            if operation.is_random:
+                self.first_random = min(self.first_random, operation.target - 1)
+            self.is_plain &= operation.is_plain
+            self.mixes_rows |= operation.mixes_rows
+            self.needs_tiles |= operation.needs_tiles
             self.work += operation.work
             self.full_work += operation.full_work
-        self.widths = tuple(widths)
+        self.widths, self.learned = tuple(widths), tuple(learned)
         self.row_bytes = sum(widths) * self.kernels.itemsize
         self.n_inputs, self.n_outputs = n_inputs, widths[output]
-        self.mean = aligned_zeros(self.size)
+        self.planes = aligned_zeros(n_planes * self.size).reshape(n_planes, self.size)
+        self.mean = self.planes[0]
         self.var = aligned_zeros(self.size)
         self.n_panels = len(panels)
         self.steps = <void**>PyMem_Calloc(self.n_steps, sizeof(void*))
@@ -71,7 +90,7 @@ cdef class Plan:
             self.steps[i] = <void*>operation
         for i, (operation, (first, count, offset, size)) in enumerate(panels):
             self.panels[i] = Panel(
-                <void*>operation, first, count, offset, size, operation.source != 0
+                <void*>operation, first, count, offset, size, learned[operation.source]
             )
 
     def __dealloc__(self):
@@ -82,29 +101,28 @@ cdef class Plan:
         cdef Job job = Job(p, self.panels, uncertain_inputs)
         run(&p.team, square_task, &job, self.n_panels, 6.0 * self.size)
 
-    cdef void forward(self, Pass* p, int last) noexcept nogil:
-        """Fill the slots up to `last`."""
+    cdef void forward(self, Pass* p, int last, int first=0) noexcept nogil:
+        """Fill the slots after `first`, up to `last`."""
         cdef int i
-        for i in range(last):
+        for i in range(first, last):
             (<Operation>self.steps[i]).forward(p)
 
     cdef void backward(self, Pass* p, int last) noexcept nogil:
         """Carry the innovations of the outputs up to `last` to every slot that has room."""
-        cdef int i, source
+        cdef Slot* source
+        cdef Slot* other
+        cdef int i
         for i in range(last):
             p.slots[i].reached = False
         for i in range(last - 1, -1, -1):
-            source = (<Operation>self.steps[i]).source
-            if p.slots[source].innovation != NULL:
+            source = other = &p.slots[(<Operation>self.steps[i]).source]
+            if (<Operation>self.steps[i]).joins:
+                other = &p.slots[(<Operation>self.steps[i]).other]
+            if source.innovation != NULL or other.innovation != NULL:
                 (<Operation>self.steps[i]).backward(p)
-                p.slots[source].reached = True
+                source.reached = other.reached = True
 
-    cdef void tangent(self, Pass* p) noexcept nogil:
+    cdef void tangent(self, Pass* p, int last, int first=0) noexcept nogil:
         cdef int i
-        for i in range(self.output):
+        for i in range(first, last):
             (<Operation>self.steps[i]).tangent(p)
-
-    cdef void propagate(self, Pass* p) noexcept nogil:
-        cdef int i
-        for i in range(self.output):
-            (<Operation>self.steps[i]).propagate(p)

@@ -2,25 +2,17 @@
 
 cimport numpy as cnp
 
-from tagi_cy._kernels.arrays cimport Table, copy_rows, from_row, read, slot_table, table_of, write
-from tagi_cy._kernels.noise cimport Level, relative_noise
+from tagi_cy._kernels.arrays cimport copy_rows, from_row, read, slot_table, table_of, write
+from tagi_cy._kernels.noise cimport relative_noise
 from tagi_cy._kernels.plan cimport Plan
-from tagi_cy._kernels.state cimport Pass, Slot
+from tagi_cy._kernels.state cimport Slot
 from tagi_cy._kernels.table cimport Rule, count_blocks
 from tagi_cy._kernels.team cimport Team, Watch, run
 from tagi_cy._kernels.workspace cimport (
-    VARIANCES, Workspace, block_rows, borrow, give_back, lanes_for,
+    VARIANCES, Needs, Workspace, block_rows, borrow, give_back, lanes_for,
 )
 
 cnp.import_array()
-
-cdef struct Job:
-    void* plan
-    Pass* lanes
-    Py_ssize_t n, block
-    Table x, mean, var, noise
-    Level* levels
-    bint failed
 
 
 cdef bint write_noise(const Job* job, Pass* p, Py_ssize_t first) noexcept nogil:
@@ -86,7 +78,9 @@ def predict(Plan plan, Rule rule, cnp.ndarray x, cnp.ndarray levels, bint flat, 
 
     cdef Py_ssize_t n_blocks = count_blocks(job.n, job.block)
     cdef int n_lanes = lanes_for(n_threads, n_blocks, job.block * plan.work)
-    cdef Workspace workspace = borrow(plan, job.block, VARIANCES if uncertain else 0, n_lanes)
+    cdef Workspace workspace = borrow(
+        plan, Needs(job.block, VARIANCES if uncertain else 0, n_lanes, n_threads, 0, 0)
+    )
     cdef Watch watch = Watch()
     cdef Team team = watch.begin(n_threads, None)
     job.lanes = workspace.lanes

@@ -4,10 +4,10 @@ cimport numpy as cnp
 from libc.math cimport isfinite
 from libc.string cimport memset
 
-from tagi_cy._kernels.arrays cimport Table, copy_rows, from_row, read, slot_table, table_of, write
-from tagi_cy._kernels.plan cimport Plan
-from tagi_cy._kernels.state cimport DIAGONAL, WHOLE, Pass, Slot
-from tagi_cy._kernels.table cimport EXACT, Rule, count_blocks, matrix
+from tagi_cy._kernels.arrays cimport copy_rows, from_row, read, slot_table, table_of, write
+from tagi_cy._kernels.branches cimport BAND, walk
+from tagi_cy._kernels.state cimport DIAGONAL, WHOLE, Slot
+from tagi_cy._kernels.table cimport EXACT, count_blocks, matrix
 from tagi_cy._kernels.team cimport Team, Watch, run
 from tagi_cy._kernels.workspace cimport (
     COVARIANCE, INPUT_COVARIANCE, JACOBIAN, UNCERTAIN_INPUTS, VARIANCES, Workspace, block_rows,
@@ -15,24 +15,6 @@ from tagi_cy._kernels.workspace cimport (
 )
 
 cnp.import_array()
-
-cdef struct Stack:
-    # A matrix for each point.
-    Table first
-    Py_ssize_t step
-
-cdef struct Job:
-    void* plan
-    Pass* lanes
-    Py_ssize_t n, block
-    Table mean_in, var_in, mean, var
-    Stack cov_in, cov, gain
-    bint failed
-
-cdef struct Shape:
-    Py_ssize_t block
-    int n_lanes, uses
-    double work  # of one point
 
 
 cdef Stack stack_of(cnp.ndarray array) noexcept:
@@ -57,7 +39,8 @@ cdef void full_point(Plan plan, const Job* job, Pass* p, Py_ssize_t point) noexc
     if job.cov_in.first.cells.data != NULL:
         p.covariance.form = WHOLE
         copy_rows(of_point(job.cov_in, point), 0, NULL, lower, plan.n_inputs, plan.n_inputs)
-    plan.propagate(p)
+    walk(plan, p)
+    lower = Table(p.covariance.matrix, 8)
     for i in range(plan.n_outputs):
         write(cov, i, i, read(var, p.covariance.row, i))
         for j in range(i):
@@ -82,7 +65,7 @@ cdef bint chain_gains(Plan plan, const Job* job, Pass* p, Py_ssize_t first) noex
         if backwards:
             plan.backward(p, plan.output)
         else:
-            plan.tangent(p)
+            plan.tangent(p, plan.output)
         for i in range(p.rows):
             for j in range(p.slots[end].width):
                 value = read(result, i, j)
@@ -122,20 +105,26 @@ cdef Shape shape_for(
     Plan plan, Rule rule, Py_ssize_t n, bint full, bint whole_input, int n_threads
 ) noexcept:
     cdef Shape shape
-    shape.uses = VARIANCES | UNCERTAIN_INPUTS | JACOBIAN
+    cdef int uses = VARIANCES | UNCERTAIN_INPUTS | JACOBIAN
     shape.work = plan.work * (1 + min(plan.n_inputs, plan.n_outputs) / 3.0)
     shape.block = block_rows(plan, n)
     if full:
-        shape.uses |= COVARIANCE | (INPUT_COVARIANCE if whole_input else 0)
+        uses |= COVARIANCE | (INPUT_COVARIANCE if whole_input else 0)
         shape.work += plan.full_work * (3 if rule == EXACT else 1)
         shape.block = max(1, min(shape.block, <Py_ssize_t>(4e6 / shape.work)))
-    shape.n_lanes = lanes_for(n_threads, count_blocks(n, shape.block), shape.block * shape.work)
+    cdef Py_ssize_t rows = shape.block
+    if full and not plan.is_plain:
+        shape.block, rows = 1, BAND
+    cdef int n_lanes = lanes_for(n_threads, count_blocks(n, shape.block), shape.block * shape.work)
+    shape.needs = Needs(rows, uses, n_lanes, n_threads, 0, 0)
     return shape
 
 
 def scratch_bytes(Plan plan, Rule rule, Py_ssize_t n, bint full, bint whole_input, int n_threads):
-    cdef Shape shape = shape_for(plan, rule, n, full, whole_input, n_threads)
-    return size_of(plan, shape.block, shape.uses, shape.n_lanes)
+    """At least the covariance's size, even if that is past what an integer can count."""
+    if full and max(plan.widths[1:]) > 2**24:
+        return 8 * max(plan.widths[1:]) ** 2
+    return size_of(plan, shape_for(plan, rule, n, full, whole_input, n_threads).needs)
 
 
 def propagate(
@@ -157,15 +146,15 @@ def propagate(
 
     cdef bint full = cov is not None
     cdef Shape shape = shape_for(plan, rule, job.n, full, cov_in is not None, n_threads)
-    cdef Workspace workspace = borrow(plan, shape.block, shape.uses, shape.n_lanes)
+    cdef Workspace workspace = borrow(plan, shape.needs)
     cdef int i
-    for i in range(shape.n_lanes):
+    for i in range(shape.needs.n_lanes):
         workspace.lanes[i].var = cnp.PyArray_BYTES(parameter_var)
     job.lanes, job.block = workspace.lanes, shape.block
     cdef Watch watch = Watch()
     cdef Team team = watch.begin(n_threads, None)
     workspace.begin(team, rule)
-    team.n_threads = shape.n_lanes
+    team.n_threads = shape.needs.n_lanes
     with nogil:
         if not full:
             plan.square_weights(job.lanes, True)

@@ -1,7 +1,16 @@
 # What a pass through a network reads and writes. The caller owns all of it.
 
+from libc.stdint cimport uint64_t
+
 from tagi_cy._kernels.table cimport Kernels, Matrix, PairBlock, Rule, matrix
 from tagi_cy._kernels.team cimport Team
+
+cdef enum:
+    # A convolution's tile, in pixels, and in bytes of its patches and of its outputs.
+    TILE_PIXELS = 128
+    TILE_DEPTH = 1024
+    TILE_BREADTH = 2048
+    TILE_SCRATCH = TILE_PIXELS * (TILE_DEPTH + TILE_BREADTH + 128)
 
 cdef struct Slot:
     # The units between two operations, one row a sample. Arrays that a pass has no use for
@@ -12,10 +21,11 @@ cdef struct Slot:
     char* var
     char* square      # mean²
     char* second      # mean² + var
-    char* gain        # of the activation that wrote this slot
+    char* gain        # or whatever else the operation that wrote this slot keeps for later
     char* innovation  # (posterior mean − mean)/var
     char* precision   # (var − posterior var)/var²
     bint reached      # whether this backward sweep has written the two above
+    char* saved       # its whole covariance, if a later operation goes back to it
 
 cdef enum Form:
     DIAGONAL  # the variances in the slot are all there is
@@ -27,8 +37,15 @@ cdef struct Covariance:
     Py_ssize_t row
     Form form
     Matrix matrix
+    char* spare  # of the same size, if the plan has more than dense layers in a chain
     char* half_product
     PairBlock* blocks
+
+cdef struct Draws:
+    # Row i of the pass takes the draw numbered first + i % period.
+    uint64_t key, noise_key  # of learned and of constant stds
+    Py_ssize_t first, period
+    bint kept  # whether the slots already hold these draws
 
 cdef struct Pass:
     const Kernels* kernels
@@ -37,10 +54,14 @@ cdef struct Pass:
     Py_ssize_t rows
     Slot* slots
     Covariance covariance
+    Draws draws
+    bint learning  # whether batch normalisation goes by the batch
+    char* tiles    # TILE_SCRATCH bytes for each thread
     # Flat vectors, all in the layout of the parameters.
     char* mean
     char* var
     char* mean_square
+    char* statistics  # where batch normalisation keeps its running moments
     char* gradient   # Σ innovation · input, over the batch
     char* curvature  # Σ precision · input², over the batch
     bint continues   # whether the two sums already hold earlier rows of this batch

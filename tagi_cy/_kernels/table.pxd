@@ -4,16 +4,25 @@
 # Every array that reaches these loops has its rows padded to ROW_BYTES, so no loop has a
 # remainder. Padding holds finite numbers, and in parameters it holds zeros.
 
+from libc.stdint cimport uint64_t
+
 cdef enum:
     ROW_BYTES = 64
     # The pair covariance works on blocks of this many units,
     PAIR_BLOCK = 32
-    # with at most this many terms of its series.
+    # with at most this many terms of its series, or that many for the logistic functions.
     MAX_TERMS = 64
+    LONG_TERMS = 512
 
 cdef enum Family:
     RECTIFIER = 0  # max(z, 0) + slope min(z, 0)
     GELU = 1
+    SINE = 2
+    # From here on, the logistic function's relatives.
+    SIGMOID = 3
+    TANH = 4
+    SOFTPLUS = 5
+    SILU = 6
 
 cdef enum Rule:
     LINEAR = 0
@@ -42,13 +51,33 @@ cdef struct StepSize:
 
 cdef struct PairBlock:
     # What the pair covariance needs to know of each unit in a block.
-    double series[MAX_TERMS][PAIR_BLOCK]
     double scale[PAIR_BLOCK]
     double inverse_scale[PAIR_BLOCK]
     double score[PAIR_BLOCK]
     double cdf[PAIR_BLOCK]
     double pdf[PAIR_BLOCK]
     double std_out[PAIR_BLOCK]
+    double series[LONG_TERMS][PAIR_BLOCK]
+    Py_ssize_t n_terms
+    char padding[ROW_BYTES - 8]
+
+cdef struct AdamStep:
+    double rate, epsilon  # with the corrections for the moments' start at zero
+    double scale          # of the summed gradient
+    double decay          # the weight of the prior
+    bint log_stds         # whether the parameters are logarithms of Gaussians' stds
+
+cdef struct Window:
+    # A kernel or pool on an image, which is stored line by line with its channels innermost.
+    Py_ssize_t height, width, channels
+    Py_ssize_t size_y, size_x, stride_y, stride_x, pad_y, pad_x
+    Py_ssize_t out_height, out_width
+
+cdef struct Patches:
+    # Part of the matrix that has a row for each output pixel of a batch, and a column for each
+    # input under the window, ordered by line, position and channel.
+    Py_ssize_t first_pixel, n_pixels, first_column, n_columns
+    Matrix cells
 
 # Loops whose arrays are float* in one table and double* in the other.
 ctypedef void (*Squares)(
@@ -68,6 +97,29 @@ ctypedef void (*Update)(
     Py_ssize_t n, void* mean, void* var, void* gradient, void* curvature, double damping,
     double trust,
 ) noexcept nogil
+ctypedef void (*Adam)(
+    Py_ssize_t n, void* value, void* first, void* second, void* gradient, void* precision,
+    const AdamStep* step,
+) noexcept nogil
+ctypedef void (*Draw)(Py_ssize_t n, uint64_t key, double size, void* out) noexcept nogil
+ctypedef void (*Ternary)(Py_ssize_t n, void* a, void* b, void* c, void* out) noexcept nogil
+ctypedef void (*MoveRuns)(
+    Py_ssize_t n, Py_ssize_t length, void* source, Py_ssize_t source_step, void* target,
+    Py_ssize_t target_step, bint add,
+) noexcept nogil
+ctypedef void (*MovePatches)(
+    const Window* w, void* images, Py_ssize_t image_step, const Patches* patches, bint back
+) noexcept nogil
+ctypedef void (*ChooseMaxima)(const Window* w, void* image, void* out, void* choice) noexcept nogil
+ctypedef void (*Pool)(
+    const Window* w, void* image, void* out, void* choice, double weight, bint back
+) noexcept nogil
+ctypedef void (*ChannelSums)(
+    Py_ssize_t pixels, Py_ssize_t channels, void* a, void* b, double* total
+) noexcept nogil
+ctypedef void (*ChannelAffine)(
+    Py_ssize_t pixels, Py_ssize_t channels, void* x, void* slope, void* shift, void* out, bint add
+) noexcept nogil
 
 cdef struct Kernels:
     Py_ssize_t itemsize
@@ -78,6 +130,15 @@ cdef struct Kernels:
     Activate activate
     Measure measure
     Update update
+    Adam adam
+    Draw normals, masks
+    Ternary add_product, perturb
+    MoveRuns move_runs
+    MovePatches move_patches
+    ChooseMaxima choose_maxima
+    Pool pool
+    ChannelSums channel_sums
+    ChannelAffine channel_affine
     # Full covariance, in float64 whatever the table.
     void (*describe_pairs)(
         Function f, const double* mean, const double* var, const double* var_out, PairBlock* block
@@ -116,3 +177,15 @@ cdef inline Py_ssize_t count_blocks(Py_ssize_t n, Py_ssize_t block) noexcept nog
 
 cdef inline Py_ssize_t round_up(Py_ssize_t n, Py_ssize_t block) noexcept nogil:
     return count_blocks(n, block) * block
+
+
+cdef inline uint64_t mix(uint64_t z) noexcept nogil:
+    """SplitMix64's output function."""
+    z = (z ^ (z >> 30)) * 0xBF58476D1CE4E5B9ULL
+    z = (z ^ (z >> 27)) * 0x94D049BB133111EBULL
+    return z ^ (z >> 31)
+
+
+cdef inline uint64_t subkey(uint64_t key, uint64_t index) noexcept nogil:
+    """Every random draw is a function of a key, and a key of the seed and a path of indices."""
+    return mix(key + (index + 1) * 0x9E3779B97F4A7C15ULL)

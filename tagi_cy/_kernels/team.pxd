@@ -9,6 +9,7 @@ cdef struct Vigil:
 
 cdef struct Team:
     int n_threads
+    int first   # the number of its first thread among all those of the call
     bint leads  # whether this is the thread that Python called
     Vigil* vigil
 
@@ -30,6 +31,8 @@ cdef class Watch:
     cdef int end(self) except -1
 
 
+cdef uint64_t enter_kernel_mode() noexcept nogil
+cdef void leave_kernel_mode(uint64_t host_mode) noexcept nogil
 cdef int begin_step(Pace* pace, int most, double work) noexcept nogil
 cdef void run(const Team* team, Task task, void* job, Py_ssize_t n, double work) noexcept nogil
 cdef void finish(const Team* team, Task task, void* job, Py_ssize_t n, double work) noexcept nogil
@@ -39,5 +42,6 @@ cdef inline Team member(const Team* team, int thread) noexcept nogil:
     """The team of one that a task uses for loops of its own."""
     cdef Team alone = team[0]
     alone.n_threads = 1
+    alone.first = team.first + thread
     alone.leads = team.leads and thread == 0
     return alone

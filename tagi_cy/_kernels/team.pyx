@@ -55,6 +55,16 @@ def openmp_threads():
     return omp_get_max_threads()
 
 
+cdef uint64_t enter_kernel_mode() noexcept nogil:
+    cdef uint64_t host_mode = get_mode()
+    set_mode(KERNEL_MODE)
+    return host_mode
+
+
+cdef void leave_kernel_mode(uint64_t host_mode) noexcept nogil:
+    set_mode(host_mode)
+
+
 @cython.final
 cdef class Watch:
     """Brackets one call into the kernels, and carries an interrupt out of it."""
@@ -63,9 +73,9 @@ cdef class Watch:
         cdef Team team
         self.progress = progress
         self.vigil.watch = <void*>self
-        self.vigil.host_mode = get_mode()
-        set_mode(KERNEL_MODE)
+        self.vigil.host_mode = enter_kernel_mode()
         team.n_threads = n_threads
+        team.first = 0
         team.leads = True
         team.vigil = &self.vigil
         return team

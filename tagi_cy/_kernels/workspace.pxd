@@ -12,19 +12,23 @@ cdef enum:
     COVARIANCE = 16
     INPUT_COVARIANCE = 32
 
+cdef struct Needs:
+    Py_ssize_t rows, uses, n_lanes, n_threads
+    Py_ssize_t n_vectors  # in the layout of the parameters
+    Py_ssize_t block      # in training, the rows of each lane after the first
+
 
 cdef class Workspace:
     cdef object memory
-    cdef Py_ssize_t rows
-    cdef int uses, n_lanes
+    cdef Needs needs
     cdef Pass* lanes
     cdef Pace pace
 
-    cdef void begin(self, Team team, Rule rule) noexcept
+    cdef void begin(self, Team team, Rule rule) noexcept nogil
 
 
-cdef Py_ssize_t size_of(Plan plan, Py_ssize_t rows, int uses, int n_lanes) except -1
-cdef Workspace borrow(Plan plan, Py_ssize_t rows, int uses, int n_lanes)
+cdef Py_ssize_t size_of(Plan plan, Needs needs) except -1
+cdef Workspace borrow(Plan plan, Needs needs)
 cdef void give_back(Plan plan, Workspace workspace) noexcept
 cdef Py_ssize_t block_rows(Plan plan, Py_ssize_t n) noexcept
 cdef Py_ssize_t training_block(Plan plan, Py_ssize_t rows) noexcept

@@ -5,14 +5,17 @@ In training, lane 0 holds the whole batch and the others are views of its blocks
 
 cimport cython
 cimport numpy as cnp
+from libc.string cimport memcmp, memset
 
 from tagi_cy._kernels.operations cimport Operation, padded_row
 from tagi_cy._kernels.plan cimport aligned_zeros
-from tagi_cy._kernels.state cimport Slot, advance
+from tagi_cy._kernels.state cimport TILE_SCRATCH, Slot, advance
 from tagi_cy._kernels.table cimport (
     PAIR_BLOCK, ROW_BYTES, PairBlock, count_blocks, matrix, round_up,
 )
 from tagi_cy._kernels.team cimport member
+
+from tagi_cy._limits import require_memory
 
 cnp.import_array()
 
@@ -29,27 +32,30 @@ cdef char* take(Arena* arena, Py_ssize_t size, bint wanted=True) noexcept:
     return start
 
 
-cdef Slot lay_out_slot(Arena* arena, Plan plan, int index, Py_ssize_t rows, int uses):
+cdef Slot lay_out_slot(
+    Arena* arena, Plan plan, int index, bint feeds_weights, Py_ssize_t rows, int uses
+):
     cdef Slot slot
-    cdef bint feeds_weights = False, takes_weights = False, uncertain = uses & VARIANCES
-    cdef Operation operation
-    for operation in plan.operations:
-        feeds_weights |= operation.source == index and operation.has_parameters
-        takes_weights |= operation.target == index and operation.has_parameters
-    if index == 0 and feeds_weights:
-        uncertain = uses & UNCERTAIN_INPUTS
+    cdef Operation writer = plan.operations[index - 1] if index else None
+    cdef bint varies = plan.learned[index] or index == plan.output
+    cdef bint uncertain = uses & VARIANCES and (varies or uses & UNCERTAIN_INPUTS)
+    cdef bint learns = uses & TRAINING and varies
     slot.width = plan.widths[index]
     slot.row_step = padded_row(slot.width, plan.kernels.itemsize)
     cdef Py_ssize_t size = rows * slot.row_step
-    cdef bint learns = uses & TRAINING and index > 0
     slot.mean = take(arena, size)
     slot.var = take(arena, size, uncertain)
     slot.square = take(arena, size, feeds_weights and uses & VARIANCES)
     slot.second = take(arena, size, feeds_weights and uncertain)
-    slot.gain = take(arena, size, index > 0 and not takes_weights)
+    slot.gain = NULL
+    if index and (writer.keeps_gain or writer.notes):
+        slot.gain = take(arena, writer.notes or size)
     slot.innovation = take(arena, size, learns or uses & JACOBIAN)
-    slot.precision = take(arena, size, learns)
+    slot.precision = take(arena, size, learns and uncertain)
     slot.reached = False
+    slot.saved = take(
+        arena, 8 * slot.width * slot.width, uses & COVARIANCE and index in plan.revisited
+    )
     return slot
 
 
@@ -58,18 +64,21 @@ cdef Slot from_row(Slot slot, Py_ssize_t row) noexcept:
     return Slot(
         slot.width, slot.row_step, advance(slot.mean, at), advance(slot.var, at),
         advance(slot.square, at), advance(slot.second, at), advance(slot.gain, at),
-        advance(slot.innovation, at), advance(slot.precision, at), False,
+        advance(slot.innovation, at), advance(slot.precision, at), False, NULL,
     )
 
 
 cdef int lay_out_covariance(Arena* arena, Plan plan, Pass* lane, bint whole_input) except -1:
-    cdef Py_ssize_t widest = max(plan.widths[0 if whole_input else 1:])
+    cdef Py_ssize_t widest = max(plan.widths[0 if whole_input or not plan.is_plain else 1:])
     cdef Py_ssize_t step = padded_row(round_up(widest, PAIR_BLOCK), 8), half = 0
     cdef Operation operation
     for operation in plan.operations:
-        if operation.has_parameters:
+        if operation.has_parameters and operation.is_plain:
             half = max(half, plan.widths[operation.source] * padded_row(operation.width, 8))
+    if not plan.is_plain:
+        half = widest * step
     lane.covariance.matrix = matrix(take(arena, widest * step), step, 8)
+    lane.covariance.spare = take(arena, widest * step, not plan.is_plain)
     lane.covariance.half_product = take(arena, half)
     lane.covariance.blocks = <PairBlock*>take(
         arena, count_blocks(widest, PAIR_BLOCK) * sizeof(PairBlock)
@@ -77,68 +86,79 @@ cdef int lay_out_covariance(Arena* arena, Plan plan, Pass* lane, bint whole_inpu
     return 0
 
 
-cdef Pass* lay_out(Arena* arena, Plan plan, Py_ssize_t rows, int uses, int n_lanes) except? NULL:
-    cdef Pass* lanes = <Pass*>take(arena, n_lanes * sizeof(Pass))
+cdef Pass* lay_out(Arena* arena, Plan plan, Needs needs) except? NULL:
+    cdef Pass* lanes = <Pass*>take(arena, needs.n_lanes * sizeof(Pass))
     cdef Pass lane
     cdef Slot slot
-    cdef int i, index
+    cdef Operation operation
+    cdef int i, index, uses = needs.uses
+    cdef set feed_weights = set()
+    for operation in plan.operations:
+        if operation.has_parameters:
+            feed_weights.add(operation.source)
+    memset(&lane, 0, sizeof(lane))
     lane.kernels = plan.kernels
-    lane.mean = <char*>cnp.PyArray_DATA(plan.mean)
-    lane.var = <char*>cnp.PyArray_DATA(plan.var)
     lane.mean_square = take(arena, plan.size, uses & VARIANCES and not uses & COVARIANCE)
-    lane.gradient = take(arena, plan.size, uses & TRAINING)
-    lane.curvature = take(arena, plan.size, uses & TRAINING)
-    for i in range(n_lanes):
+    lane.tiles = take(arena, needs.n_threads * TILE_SCRATCH, plan.needs_tiles)
+    for i in range(needs.n_lanes):
         lane.slots = <Slot*>take(arena, (plan.n_steps + 1) * sizeof(Slot))
+        if i == 0 or not uses & TRAINING:
+            lane.gradient = take(arena, needs.n_vectors * plan.size, needs.n_vectors)
         for index in range(plan.n_steps + 1):
             if i == 0 or not uses & TRAINING:
-                slot = lay_out_slot(arena, plan, index, rows, uses)
+                slot = lay_out_slot(arena, plan, index, index in feed_weights, needs.rows, uses)
             elif lanes != NULL:
-                slot = from_row(lanes[0].slots[index], (i - 1) * training_block(plan, rows))
+                slot = from_row(lanes[0].slots[index], (i - 1) * needs.block)
             if lanes != NULL:
                 lane.slots[index] = slot
         if uses & COVARIANCE:
             lay_out_covariance(arena, plan, &lane, uses & INPUT_COVARIANCE)
         if lanes != NULL:
             lanes[i] = lane
+            lanes[i].mean = lanes[i].statistics = cnp.PyArray_BYTES(plan.mean)
+            lanes[i].var = cnp.PyArray_BYTES(plan.var)
     return lanes
 
 
-cdef Py_ssize_t size_of(Plan plan, Py_ssize_t rows, int uses, int n_lanes) except -1:
+cdef Py_ssize_t size_of(Plan plan, Needs needs) except -1:
     cdef Arena arena = Arena(NULL, 0)
-    lay_out(&arena, plan, rows, uses, n_lanes)
+    lay_out(&arena, plan, needs)
     return arena.used
 
 
 @cython.final
 cdef class Workspace:
-    cdef void begin(self, Team team, Rule rule) noexcept:
+    """Each lane's `gradient` is the first of its vectors; in training all share lane 0's."""
+
+    cdef void begin(self, Team team, Rule rule) noexcept nogil:
         """A single lane gets the whole team for its operations; several get a thread each."""
         cdef int i
-        for i in range(self.n_lanes):
-            self.lanes[i].team = team if self.n_lanes == 1 else member(&team, i)
+        for i in range(self.needs.n_lanes):
+            self.lanes[i].team = team if self.needs.n_lanes == 1 else member(&team, i)
             self.lanes[i].rule = rule
 
 
-cdef Workspace borrow(Plan plan, Py_ssize_t rows, int uses, int n_lanes):
+cdef Workspace borrow(Plan plan, Needs needs):
     """A workspace that no other call is using: the last one, if it has the same shape."""
     cdef Workspace workspace = plan.spare
     plan.spare = None
-    if workspace is not None and (
-        workspace.rows == rows and workspace.uses == uses and workspace.n_lanes == n_lanes
-    ):
+    if not plan.needs_tiles:
+        needs.n_threads = 0
+    if workspace is not None and memcmp(&workspace.needs, &needs, sizeof(Needs)) == 0:
         return workspace
     workspace = Workspace()
-    workspace.rows, workspace.uses, workspace.n_lanes = rows, uses, n_lanes
-    workspace.memory = aligned_zeros(size_of(plan, rows, uses, n_lanes))
+    workspace.needs = needs
+    cdef Py_ssize_t size = size_of(plan, needs)
+    require_memory(size, "The network's units", "Use smaller layers or fewer threads.")
+    workspace.memory = aligned_zeros(size)
     cdef Arena arena = Arena(<char*>cnp.PyArray_DATA(workspace.memory), 0)
-    workspace.lanes = lay_out(&arena, plan, rows, uses, n_lanes)
+    workspace.lanes = lay_out(&arena, plan, needs)
     return workspace
 
 
 cdef void give_back(Plan plan, Workspace workspace) noexcept:
     """Only after a call that succeeded: a failed one may leave NaN in the padding."""
-    if not workspace.uses & COVARIANCE or plan.full_work < 1e10:
+    if not workspace.needs.uses & COVARIANCE or plan.full_work < 1e10:
         plan.spare = workspace
 
 
@@ -151,9 +171,11 @@ cdef Py_ssize_t block_rows(Plan plan, Py_ssize_t n) noexcept:
 cdef Py_ssize_t training_block(Plan plan, Py_ssize_t rows) noexcept:
     """Threads share a step by rows if each can keep all the parameters in its cache. Otherwise
     the batch is one block, and they share each layer's units."""
-    if plan.size > 1 << 18 or rows * plan.work < 5e5:
+    if plan.size > 1 << 19 or (plan.size > 1 << 18 and not plan.needs_tiles):
         return rows
-    return min(round_up(count_blocks(rows, 2), 4), 32)
+    if plan.mixes_rows or rows * plan.work < 5e5:
+        return rows
+    return min(round_up(count_blocks(rows, 2), 4), 32, round_up((1 << 18) // plan.row_bytes + 1, 4))
 
 
 cdef int lanes_for(int n_threads, Py_ssize_t n_blocks, double block_work) noexcept:

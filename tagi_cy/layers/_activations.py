@@ -1,26 +1,47 @@
 """A class names a function; the network's rule names the approximation."""
 
 import math
-from typing import final
+from typing import Any, ClassVar, final
 
-from tagi_cy._kernels.operations import Activation
+from tagi_cy._kernels import operations
+from tagi_cy._kernels.randomness import Dropout
 from tagi_cy._types import State
-from tagi_cy.layers._base import Layer
+from tagi_cy.layers._base import Builder, Layer, Shape
+
+
+class Activation(Layer):
+    rules: ClassVar[tuple[str, ...]] = ("linear", "exact")
+    family: ClassVar[str]
+    # A point around which the function is straight, and how small a signal must be there.
+    straight_part: ClassVar[tuple[float, float]] = 1e3, 1.0
+
+    def operation(self, source: int) -> operations.Activation:
+        return operations.Activation(source, self.family, **self.settings())
+
+    def emit(self, builder: Builder, source: int, shape: Shape) -> int:
+        slot = builder.add(self.operation(source))
+        return builder.add(Dropout(slot, builder.dropout)) if builder.dropout else slot
+
+
+def checked_activation(value: Any, name: str) -> Activation:
+    if not isinstance(value, Activation):
+        raise TypeError(f"{name} must be an activation such as GELU(), not {value!r}.")
+    return value
 
 
 @final
-class ReLU(Layer):
+class ReLU(Activation):
     """max(z, 0). Under rule="lambda" it is the mixture ReLU."""
 
-    def operation(self, source: int) -> Activation:
-        return Activation(source, "rectifier")
+    rules = ("linear", "lambda", "exact")
+    family = "rectifier"
 
 
 @final
-class LeakyReLU(Layer):
+class LeakyReLU(Activation):
     """z above zero and slope · z below."""
 
-    rules = ("linear", "exact")
+    family = "rectifier"
 
     def __init__(self, slope: float = 0.01) -> None:
         super().__init__()
@@ -32,18 +53,46 @@ class LeakyReLU(Layer):
     def slope(self) -> float:
         return self._slope
 
-    def operation(self, source: int) -> Activation:
-        return Activation(source, "rectifier", self.slope)
-
     def settings(self) -> State:
         return {"slope": self.slope}
 
 
 @final
-class GELU(Layer):
+class GELU(Activation):
     """z Φ(z), in its exact form."""
 
-    rules = ("linear", "exact")
+    family = "gelu"
 
-    def operation(self, source: int) -> Activation:
-        return Activation(source, "gelu")
+
+@final
+class Softplus(Activation):
+    """log(1 + exp(z))."""
+
+    family = "softplus"
+
+
+@final
+class SiLU(Activation):
+    """z/(1 + exp(−z))."""
+
+    family = "silu"
+
+
+@final
+class Sigmoid(Activation):
+    """1/(1 + exp(−z))."""
+
+    family = "sigmoid"
+    straight_part = 0.0, 1e-2
+
+
+@final
+class Tanh(Activation):
+    family = "tanh"
+    straight_part = 0.0, 1e-2
+
+
+@final
+class Sine(Activation):
+    family = "sine"
+    straight_part = 0.0, 1e-2

@@ -83,3 +83,11 @@ class Chaos:
         return np.vstack(
             [self.weights[0], squares.sum(axis=0), alone @ squares, involves @ squares]
         )
+
+    def pairs(self) -> Array:
+        """(X, X, Y): the variance of each pair's interaction."""
+        result = np.zeros((len(self.bounded), len(self.bounded), self.weights.shape[1]))
+        for term, weights in zip(self.terms, self.weights, strict=True):
+            if len(term) == 2:
+                result[term[0][0], term[1][0]] += weights**2
+        return result + result.transpose(1, 0, 2)

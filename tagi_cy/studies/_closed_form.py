@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from tagi_cy._compile import is_dense
 from tagi_cy._network import Network
 from tagi_cy.layers import Linear
 from tagi_cy.studies._checks import Study
@@ -15,7 +16,8 @@ def exact_network(study: Study, inputs: Inputs, tolerance: float) -> tuple[Netwo
     if inputs.gaussian_moments() is None or (form := study.model.layerwise()) is None:
         return None
     layers = form.network.layers
-    if form.before or form.after or sum(not isinstance(layer, Linear) for layer in layers) > 1:
+    hidden = sum(not isinstance(layer, Linear) for layer in layers)
+    if form.before or form.after or not is_dense(layers) or hidden > 1:
         return None
     x = inputs.sample(512, "random")
     mean = study.mean(x)

@@ -76,6 +76,13 @@ def _pick_and_freeze(function: Function, points: Array, centre: Array | float = 
     return np.vstack([*moments, first, total])
 
 
+def _interactions(function: Function, points: Array) -> Array:
+    """The changes that column i makes to f(A), and column j to f(B), covary by S_ij."""
+    (a, _, from_a), (b, _, from_b) = (_mixed_values(function, p) for p in (points, points[::-1]))
+    total = np.einsum("iny,jny->ijy", from_a - a, from_b - b, optimize=True)
+    return np.asarray(total + total.transpose(1, 0, 2)) / 2
+
+
 def _halves(u: Array) -> Array:
     return np.stack(np.split(u, 2, axis=1))
 
@@ -124,7 +131,8 @@ class Indices:
         return chaos if chaos.weights.any() else None
 
     def _sample(self, tolerance: float) -> None:
-        chaos = self._control()
+        chaos = self._chaos = self._control()
+        self._tolerance = tolerance
         known = chaos.averages() if chaos else 0
 
         def sums(u: Array) -> Array:
@@ -134,7 +142,7 @@ class Indices:
         def errors(averages: Array) -> Array:
             return error_of(np.array([_indices(each, self._centre) for each in averages]))
 
-        averages, self._points = refine(
+        averages, _ = refine(
             sums,
             2 * len(self._inputs),
             self._seed,
@@ -144,6 +152,7 @@ class Indices:
             least=64,
         )
         self._both, self._errors = _indices(averages.mean(axis=0), self._centre), errors(averages)
+        self._variance = averages[:, 1].mean(axis=0) - averages[:, 0].mean(axis=0) ** 2
         if self._errors.max() > tolerance:
             self._study.note(f"Sampling reached an error of {self._errors.max():.1e} only.")
 
@@ -161,18 +170,21 @@ class Indices:
         return self._by_output(result.clip(0, 1) * (1 - np.eye(width))[:, :, None])
 
     def _sampled_second(self) -> Array:
-        """The changes that column i makes to f(A), and column j to f(B), covary by S_ij."""
-        width = len(self._inputs)
-        engine, size = sobol_engine(2 * width, self._seed), 1 << self._block.bit_length() - 1
-        count, total, values = max(1, max(self._points, 2**14) // size), np.zeros(1), []
-        for _ in range(count):
-            points = self._pair(normal_points(engine, size))
-            a, _, from_a = _mixed_values(self._study.mean, points)
-            b, _, from_b = _mixed_values(self._study.mean, points[::-1])
-            total = total + np.einsum("iny,jny->ijy", from_a - a, from_b - b, optimize=True)
-            values.append(np.var(a - a[0], axis=0))
-        total = (total + total.transpose(1, 0, 2)) / (2 * count * size)
-        return _shares(total, np.mean(values, axis=0), self._centre)
+        chaos, width = self._chaos, len(self._inputs)
+        known = chaos.pairs() if chaos else 0
+
+        def sums(u: Array) -> Array:
+            total = _interactions(self._study.mean, self._pair(u))
+            return total + len(u) * known - _interactions(chaos, _halves(u)) if chaos else total
+
+        def is_enough(averages: Array) -> bool:
+            errors = _shares(error_of(averages), self._variance, self._centre)
+            return bool(errors[~np.eye(width, dtype=bool)].max() <= self._tolerance)
+
+        most = MOST_EVALUATIONS // (2 * width + 4)
+        with serial_blas:
+            averages, _ = refine(sums, 2 * width, self._seed, is_enough, most, self._block, 64)
+        return _shares(averages.mean(axis=0), self._variance, self._centre)
 
     @functools.cached_property
     def _intervals(self) -> list[Array]:

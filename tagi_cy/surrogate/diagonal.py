@@ -9,7 +9,7 @@ from typing import Self, TypeVar, final
 import numpy as np
 
 from tagi_cy._compile import dense_layers
-from tagi_cy._network import Network
+from tagi_cy._network import Network, at_means
 from tagi_cy._types import Array, State
 from tagi_cy.surrogate.layerwise import stack_of
 from tagi_cy.surrogate.posterior import (
@@ -108,10 +108,7 @@ class Features:
     def __init__(self, network: Network) -> None:
         self.network = serial(network)
         self.size = network.layers[-1].n_inputs + 1
-        hidden = Network(network.layers[:-1], n_threads=1)
-        for layer in hidden.layers[::2]:
-            layer.weight_var = layer.bias_var = 0
-        self.hidden = hidden.draw(0)
+        self.hidden = at_means(network.layers[:-1], None, 1).draw(0)
 
     def __call__(self, x: Array) -> Array:
         return np.column_stack([self.hidden(x), np.ones(len(x))])

@@ -12,7 +12,7 @@ from tagi_cy._model import Layerwise
 from tagi_cy._runs import Columns
 from tagi_cy._runtime import map_rows, serial_blas
 from tagi_cy._types import Array, State
-from tagi_cy.layers import Layer
+from tagi_cy.layers import Activation
 from tagi_cy.surrogate.calibration import Calibration, calibrate
 from tagi_cy.surrogate.diagonal import DiagonalPosterior
 from tagi_cy.surrogate.full import FullPosterior, Recipe
@@ -116,7 +116,7 @@ class Fitted:
 
         return values
 
-    def layerwise(self, activation: Layer) -> Layerwise:
+    def layerwise(self, activation: Activation) -> Layerwise:
         stack, mixing, bends = self.posterior.layerwise()
         copies = (len(stack[0]) - 1) // len(self.inputs.centre)
         if bends is not None:

@@ -138,7 +138,11 @@ class FullPosterior(Posterior):
         mixing = block_diag(*(ensemble.weights[:, None] for ensemble in self.ensembles))
         table = np.array(bends)
         warps = (table[:, :-1].flatten(), table[:, -1].flatten()) if table.any() else None
-        return Layered(side_by_side(stacks), mixing, warps)
+        return Layered(
+            side_by_side(stacks, self.ensembles[0].members[0].architecture.activation),
+            mixing,
+            warps,
+        )
 
     def draw(self, rng: np.random.Generator) -> Draw:
         draws = [ensemble.draw(rng) for ensemble in self.ensembles]

@@ -7,19 +7,19 @@ from scipy.linalg import block_diag
 
 from tagi_cy._compile import dense_layers
 from tagi_cy._network import Network
+from tagi_cy._runtime import kernel_table
 from tagi_cy._types import Array
-from tagi_cy.layers import Layer
+from tagi_cy.layers import Activation
 
 # Each matrix is a dense layer's weights (in, out), with its biases as the last row.
 Stack = list[Array]
-OFFSET = 1e3  # this far above zero, every activation is the identity
 
 
 def stack_of(network: Network) -> Stack:
     return [np.vstack([layer.weight_mean.T, layer.bias_mean]) for layer in network.layers[::2]]
 
 
-def fixed_network(stack: Stack, activation: Layer) -> Network:
+def fixed_network(stack: Stack, activation: Activation) -> Network:
     widths = [len(stack[0]) - 1, *(matrix.shape[1] for matrix in stack)]
     network = Network(dense_layers(widths, activation), n_threads=1)
     for layer, matrix in zip(network.layers[::2], stack, strict=True):
@@ -28,13 +28,17 @@ def fixed_network(stack: Stack, activation: Layer) -> Network:
     return network
 
 
-def side_by_side(stacks: Sequence[Stack]) -> Stack:
-    """Networks of one output each, with separate inputs. Shallower ones pass theirs on."""
+def side_by_side(stacks: Sequence[Stack], activation: Activation) -> Stack:
+    """Networks of one output each, with separate inputs. Shallower ones pass theirs on, through
+    the straight part of the activation."""
+    point, size = activation.straight_part
+    table = kernel_table(np.dtype(np.float64))
+    (value,), (slope,) = activation.operation(0).evaluate(table, np.array([point]))
     depth, padded = max(map(len, stacks)), []
     for *layers, last in stacks:
         while len(layers) + 1 < depth:
-            layers.append(np.vstack([last[:-1], last[-1] + OFFSET]))
-            last = np.array([[1.0], [-OFFSET]])
+            layers.append(np.vstack([size * last[:-1], size * last[-1] + point]))
+            last = np.array([[1.0], [-value]]) / (size * slope)
         padded.append([*layers, last])
     return [
         np.vstack([block_diag(*(m[:-1] for m in level)), np.concatenate([m[-1] for m in level])])

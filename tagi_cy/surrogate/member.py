@@ -11,7 +11,7 @@ from tagi_cy._compile import compile_plan, dense_layers
 from tagi_cy._kernels.condition import Conditioner, absorb_rows, inverse_factor
 from tagi_cy._kernels.linearise import Linearisation
 from tagi_cy._types import Array
-from tagi_cy.layers import Layer
+from tagi_cy.layers import Activation
 
 BIAS_VAR = 0.5
 INPUT_BEND_STD, OUTPUT_BEND_STD = 0.2, 0.3
@@ -28,10 +28,10 @@ class Architecture:
     each input, and each later layer's weights and biases. Bends keep the prior that they have.
     """
 
-    def __init__(self, widths: Sequence[int], activation: Layer, warps: bool) -> None:
-        self.widths, self.warps = tuple(widths), warps
+    def __init__(self, widths: Sequence[int], activation: Activation, warps: bool) -> None:
+        self.widths, self.activation, self.warps = tuple(widths), activation, warps
         layers = dense_layers(widths, activation)
-        self.plan = compile_plan(layers, None, widths[0], np.dtype(np.float64), seed=0)
+        self.plan = compile_plan(layers, self.widths[:1], np.dtype(np.float64))
         # The layers view the plan's vector, so numbering its entries shows where each lies.
         self.plan.mean.view(np.float64)[:] = np.arange(self.plan.size // 8)
         places, prior, groups = [], [], []

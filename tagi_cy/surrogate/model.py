@@ -14,7 +14,7 @@ from tagi_cy._results import Prediction
 from tagi_cy._runs import Columns, Runs, read_runs
 from tagi_cy._runtime import serial_blas
 from tagi_cy._types import Array, State
-from tagi_cy.layers import GELU, Layer
+from tagi_cy.layers import GELU, Activation
 from tagi_cy.surrogate.fitted import Fitted
 from tagi_cy.surrogate.posterior import Data, Job
 from tagi_cy.surrogate.scaling import Scaling
@@ -51,7 +51,7 @@ class Surrogate(Model):
         posterior: Literal["auto", "full", "last_layer", "diagonal"] = "auto",
         *,
         hidden: Sequence[int] | int | None = None,
-        activation: Layer | None = None,
+        activation: Activation | None = None,
         members: int | None = None,
         warp: bool | None = None,
         prior_scale: float | None = None,
@@ -137,7 +137,7 @@ class Surrogate(Model):
 
     def _commit(self, result: Fitted, runs: Runs) -> None:
         self._result, self._columns = result, runs.columns
-        self.n_skipped = len(runs.x) - runs.n_used
+        self.n_skipped = runs.n_skipped
 
     def _read(self, x: Any, y: Any, noise_std: Any, skip_failed: bool) -> Runs:
         widths = self.n_inputs, self.n_outputs

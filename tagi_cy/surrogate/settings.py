@@ -9,7 +9,8 @@ import numpy as np
 
 from tagi_cy import _validation as check
 from tagi_cy._types import Array, State
-from tagi_cy.layers import KINDS, Layer
+from tagi_cy.layers import KINDS, Activation
+from tagi_cy.layers._activations import checked_activation
 
 
 def _widths(value: Any, name: str) -> tuple[int, ...]:
@@ -58,7 +59,7 @@ class Settings:
 
     posterior: str
     hidden: tuple[int, ...] | None
-    activation: Layer
+    activation: Activation
     members: int | None
     warp: bool | None
     prior_scale: float | None
@@ -71,8 +72,7 @@ class Settings:
     def checked(cls, **given: Any) -> "Settings":
         """With plain Python values, so that they can be saved."""
         check.one_of(given["posterior"], "posterior", ("auto", "full", "last_layer", "diagonal"))
-        if not isinstance(given["activation"], Layer) or given["activation"].shapes():
-            raise TypeError(f"activation must be one such as GELU(), not {given['activation']!r}.")
+        checked_activation(given["activation"], "activation")
         settings = cls(
             **given
             | {

@@ -133,8 +133,13 @@ cdef void activate(
     """Without `var`, the plain function and its derivative."""
     cdef Py_ssize_t i = 0, count
     cdef real slope = f.slope
-    if rule == LINEAR or var == NULL:
-        if f.family == GELU:
+    if f.family >= SINE and rule != LINEAR and var != NULL and largest_product(n, var, var) != 0:
+        smooth_moments(f.family, n, mean, var, mean_out, var_out, gain)
+        return
+    if rule == LINEAR or var == NULL or f.family >= SINE:
+        if f.family >= SINE:
+            smooth_values(f.family, n, mean, mean_out, gain)
+        elif f.family == GELU:
             for i in range(n):
                 gelu(mean[i], &mean_out[i], &gain[i])
         else:

@@ -1,4 +1,4 @@
-# Loops over whole padded arrays: squares, gains and the parameter update.
+# Loops over whole padded arrays: squares, gains and the parameters' updates.
 
 
 cdef void squares(
@@ -87,3 +87,50 @@ cdef void update(
         var[i] = larger(
             v * (<real>1 - u if u <= <real>0.5 else <real>0.25 * inverse), smaller(v, floor)
         )
+
+
+cdef void add_product(Py_ssize_t n, real* a, real* b, real* c, real* out) noexcept nogil:
+    """out = a + b c, or a + b without c."""
+    cdef Py_ssize_t i
+    if c == NULL:
+        for i in range(n):
+            out[i] = a[i] + b[i]
+    else:
+        for i in range(n):
+            out[i] = a[i] + b[i] * c[i]
+
+
+cdef void perturb(Py_ssize_t n, real* mean, real* log_std, real* move, real* out) noexcept nogil:
+    """Scale the standard normal `move` by the stds, and add it to the means."""
+    cdef Py_ssize_t i
+    for i in range(n):
+        move[i] *= decay(smaller(log_std[i], <real>20))
+    add_product(n, mean, move, <real*>NULL, out)
+
+
+cdef void adam(
+    Py_ssize_t n, real* value, real* first, real* second, real* gradient, real* precision,
+    const AdamStep* step,
+) noexcept nogil:
+    """One step up the gradient, which is overwritten. An entry that has overflowed counts as
+    zero, as does one whose prior has no precision, such as the padding."""
+    cdef real rate = step.rate, epsilon = step.epsilon, scale = step.scale, weight = step.decay
+    cdef real g, m, v
+    cdef Py_ssize_t i
+    # The prior costs precision · w²/2 for a mean, and precision · σ²/2 − log σ for a log σ.
+    if step.log_stds:
+        for i in range(n):
+            gradient[i] = scale * gradient[i] - weight * (
+                precision[i] * decay(smaller(value[i] + value[i], <real>40)) - <real>1
+            )
+        scale, weight = 1, 0
+    for i in range(n):
+        g = scale * gradient[i] - weight * precision[i] * value[i]
+        gradient[i] = g if magnitude(g) < (<real>1e18 if precision[i] > 0 else <real>0) else <real>0
+    for i in range(n):
+        g = gradient[i]
+        m = <real>0.9 * first[i] + <real>0.1 * g
+        v = <real>0.999 * second[i] + <real>0.001 * g * g
+        first[i] = m
+        second[i] = v
+        value[i] += rate * m / (root(v) + epsilon)

@@ -30,7 +30,7 @@ cdef inline real cubic(real x, real c0, real c1, real c2, real c3) noexcept nogi
 
 
 cdef inline real decay(real x) noexcept nogil:
-    """exp(x) for x ≤ 0, as 2ⁿ exp(f) with |f| ≤ ln(2)/2 and Taylor's series for exp(f)."""
+    """exp(x) for x ≤ 80, as 2ⁿ exp(f) with |f| ≤ ln(2)/2 and Taylor's series for exp(f)."""
     cdef real lowest = -87 if real is float else -708
     # Adding 1.5 · 2^(mantissa bits) rounds to an integer and leaves it in the low bits.
     cdef real shift = 12582912.0 if real is float else 6755399441055744.0
@@ -59,6 +59,18 @@ cdef inline real decay(real x) noexcept nogil:
         )
     power *= cubic[real](f, 1, 1, 0.5, 1 / 6.0) + f4 * high
     return <real>0 if x < lowest else power
+
+
+cdef inline real log_one_plus(real x) noexcept nogil:
+    """log(1 + x) for x from 0 to 1, as the series of 2 artanh(u) with u = x/(2 + x) ≤ 1/3."""
+    cdef real u = x / (<real>2 + x)
+    cdef real y = u * u
+    cdef real y4 = (y * y) * (y * y)
+    cdef real high = cubic[real](y, 1 / 9.0, 1 / 11.0, 1 / 13.0, 1 / 15.0)
+    if real is double:
+        high += y4 * (cubic[real](y, 1 / 17.0, 1 / 19.0, 1 / 21.0, 1 / 23.0)
+                      + y4 * cubic[real](y, 1 / 25.0, 1 / 27.0, 1 / 29.0, 1 / 31.0))
+    return <real>2 * u * (cubic[real](y, 1, 1 / 3.0, 1 / 5.0, 1 / 7.0) + y4 * high)
 
 
 cdef inline real density(real a) noexcept nogil:

@@ -32,6 +32,9 @@ cdef void describe_pairs(
     cdef double g = f.family == GELU
     cdef double t, inverse, a, pdf, cdf
     cdef int j, k
+    if f.family >= SINE:
+        describe_smooth(f.family, mean, var, block)
+        return
     for j in range(PAIR_BLOCK):
         t = sqrt(var[j] + g)
         inverse = 1 / larger[double](t, 1e-150)
@@ -100,6 +103,28 @@ cdef void finish_waiting(
     waiting.queue.n = 0
 
 
+cdef void smooth_pairs(
+    Family family, const PairBlock* blocks, Matrix cov, Py_ssize_t first, Py_ssize_t n
+) noexcept nogil:
+    cdef const PairBlock* columns = &blocks[first // PAIR_BLOCK]
+    cdef const PairBlock* rows
+    cdef double r[PAIR_BLOCK]
+    cdef double* out
+    cdef Py_ssize_t row
+    cdef int i, j, terms
+    for row in range(first, n):
+        rows, i = &blocks[row // PAIR_BLOCK], row % PAIR_BLOCK
+        out = <double*>address(cov, row, first)
+        if family == SINE:
+            for j in range(PAIR_BLOCK):
+                out[j] = sine_covariance(out[j], rows, i, columns, j)
+            continue
+        for j in range(PAIR_BLOCK):
+            r[j] = clip[double](out[j] * rows.inverse_scale[i] * columns.inverse_scale[j], 1)
+        terms = logistic_terms(sqrt(largest_product(PAIR_BLOCK, &r[0], &r[0])))
+        sum_series(min(terms, <int>min(rows.n_terms, columns.n_terms)), rows, i, columns, r, out)
+
+
 cdef void exact_pairs(
     Function f, const PairBlock* blocks, Matrix cov, Py_ssize_t first, Py_ssize_t n
 ) noexcept nogil:
@@ -113,6 +138,9 @@ cdef void exact_pairs(
     cdef double* out
     cdef Py_ssize_t row, n_far
     cdef int i, j, k
+    if f.family >= SINE:
+        smooth_pairs(f.family, blocks, cov, first, n)
+        return
     waiting.queue.n = 0
     for row in range(first, n):
         rows = &blocks[row // PAIR_BLOCK]

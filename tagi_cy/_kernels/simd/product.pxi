@@ -10,7 +10,7 @@ cdef inline void outer_tile(
     int rows, int vectors, Py_ssize_t k, Matrix a, Matrix b, Matrix c, Matrix start, vector* _
 ) noexcept nogil:
     """A tile of c as a sum of outer products: scalars of a times row vectors of b."""
-    cdef vector total[TILE_ROWS][4]
+    cdef vector total[2 * TILE_ROWS][4]
     cdef vector row[4]
     cdef int i, j
     cdef Py_ssize_t depth
@@ -39,6 +39,12 @@ cdef inline void outer_strip(
     int vectors, Py_ssize_t m, Py_ssize_t k, Matrix a, Matrix b, Matrix c, Matrix start, vector* _
 ) noexcept nogil:
     cdef Py_ssize_t i = 0
+    # A narrow tile needs more rows to have enough independent sums.
+    while vectors == 1 and i + 2 * TILE_ROWS <= m:
+        outer_tile(
+            2 * TILE_ROWS, 1, k, corner(a, i, 0), b, corner(c, i, 0), start_at(start, i, 0), _
+        )
+        i += 2 * TILE_ROWS
     while i + TILE_ROWS <= m:
         outer_tile(
             TILE_ROWS, vectors, k, corner(a, i, 0), b, corner(c, i, 0), start_at(start, i, 0), _

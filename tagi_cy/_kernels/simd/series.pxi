@@ -14,16 +14,16 @@ cdef double SERIES_LIMIT = 0.7
 cdef enum:
     REACH_BINS = 128
 
-cdef double inverse_root[MAX_TERMS + 1]
-cdef double hermite_ratio[MAX_TERMS + 1]
-cdef double second_ratio[MAX_TERMS + 1]
+cdef double inverse_root[LONG_TERMS + 1]
+cdef double hermite_ratio[LONG_TERMS + 1]
+cdef double second_ratio[LONG_TERMS + 1]
 cdef int terms_by_reach[2][REACH_BINS + 1]
 
 
 cdef void tabulate_series() noexcept:
     cdef int k
     cdef double reach
-    for k in range(2, MAX_TERMS + 1):
+    for k in range(2, LONG_TERMS + 1):
         inverse_root[k] = 1 / sqrt(k)
         hermite_ratio[k] = sqrt((k - 1.0) / k)
         second_ratio[k] = 1 / sqrt(k * (k - 1.0))

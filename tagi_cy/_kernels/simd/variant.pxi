@@ -1,13 +1,15 @@
 # One instruction set's module: every loop, and the two tables that point to them.
 
 from cpython.pycapsule cimport PyCapsule_New
-from libc.math cimport fabs, log, sqrt
-from libc.string cimport memcpy
+from libc.math cimport cos, exp, expm1, fabs, log, sin, sqrt
+from libc.string cimport memcpy, memset
 
 from tagi_cy._kernels.table cimport (
-    GELU, LAMBDA, LINEAR, MAX_TERMS, PAIR_BLOCK, Activate, Function, Kernels, Matrix,
-    Measure, PairBlock, Product, Rule, Scale, Squares, StepSize, Update, address, corner,
-    count_blocks, matrix, round_up,
+    GELU, LAMBDA, LINEAR, LONG_TERMS, MAX_TERMS, PAIR_BLOCK, SIGMOID, SILU, SINE, SOFTPLUS, TANH,
+    Activate, Adam, AdamStep, ChannelAffine, ChannelSums, ChooseMaxima, Draw, Family, Function,
+    Kernels, Matrix, Measure, MovePatches, MoveRuns, PairBlock, Patches, Pool, Product, Rule, Scale,
+    Squares, StepSize, Ternary, Update, Window, address, corner, count_blocks, matrix, mix,
+    round_up,
 )
 
 include "lanes.pxi"
@@ -16,8 +18,11 @@ include "product.pxi"
 include "elementwise.pxi"
 include "series.pxi"
 include "near_one.pxi"
+include "smooth.pxi"
 include "activation.pxi"
 include "pairs.pxi"
+include "random.pxi"
+include "image.pxi"
 
 cdef Kernels tables[2]
 
@@ -33,6 +38,17 @@ cdef void fill(Kernels* table, real* precision) noexcept:
     table.activate = <Activate>activate[real]
     table.measure = <Measure>measure[real]
     table.update = <Update>update[real]
+    table.adam = <Adam>adam[real]
+    table.normals = <Draw>normals[real]
+    table.masks = <Draw>masks[real]
+    table.add_product = <Ternary>add_product[real]
+    table.perturb = <Ternary>perturb[real]
+    table.move_runs = <MoveRuns>move_runs[real]
+    table.move_patches = <MovePatches>move_patches[real]
+    table.choose_maxima = <ChooseMaxima>choose_maxima[real]
+    table.pool = <Pool>pool[real]
+    table.channel_sums = <ChannelSums>channel_sums[real]
+    table.channel_affine = <ChannelAffine>channel_affine[real]
     table.describe_pairs = describe_pairs
     table.exact_pairs = exact_pairs
     table.scaled_pairs = scaled_pairs

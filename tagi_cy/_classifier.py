@@ -1,0 +1,218 @@
+"""Classification from labels, by TAGI's network or a sampled one."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self, final
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from tagi_cy import _validation as check
+from tagi_cy._layered import LayeredModel
+from tagi_cy._model import Saved
+from tagi_cy._network import Network
+from tagi_cy._types import Array, Indices, State
+from tagi_cy.sampled import BayesByBackprop, Ensemble, Hypermodel, MCDropout, VariationalNetwork
+from tagi_cy.sampled.network import SampledNetwork
+
+NETWORKS: dict[str, type[LayeredModel]] = {
+    kind.__name__: kind
+    for kind in (Network, VariationalNetwork, BayesByBackprop, MCDropout, Ensemble, Hypermodel)
+}
+SAMPLES = 32
+MOST_HELD_OUT = 4000
+TARGET_STD = 0.5  # of TAGI's targets of ±1
+BINS = 15
+
+
+class Entropy(NamedTuple):
+    """In nats, for each row. The epistemic part is the samples' disagreement."""
+
+    total: Array
+    epistemic: Array
+    aleatory: Array
+
+
+@dataclass(frozen=True)
+class Scores:
+    accuracy: float
+    log_likelihood: float  # the mean over rows
+    calibration_error: float  # the mean gap between confidence and accuracy, over 15 bins
+
+
+def _softmax(logits: Array) -> Array:
+    powers = np.exp(logits - logits.max(axis=-1, keepdims=True))
+    return np.asarray(powers / powers.sum(axis=-1, keepdims=True))
+
+
+def _entropy(probabilities: Array) -> Array:
+    return np.asarray(-np.sum(probabilities * np.log(probabilities + 1e-300), axis=-1))
+
+
+def _as_labels(labels: Any) -> NDArray[Any]:
+    array = np.asarray(labels)
+    array = array[:, 0] if array.shape[1:] == (1,) else array
+    if array.ndim != 1:
+        raise ValueError(f"labels must have one entry a row, not the shape {array.shape}.")
+    for row, label in enumerate(array if array.dtype.kind in "Of" else ()):
+        if not isinstance(label, str | int | float | np.number | np.bool_) or label != label:
+            raise ValueError(f"labels must be text or numbers, but row {row} has {label!r}.")
+    if array.dtype.kind == "O" and len({isinstance(label, str) for label in array}) > 1:
+        raise ValueError("labels must be all text or all numbers.")
+    array = np.array(array.tolist()) if array.dtype.kind == "O" else array
+    if array.dtype.kind not in "Ufiub":
+        raise ValueError(f"labels must be text or numbers, not {array.dtype}.")
+    return array
+
+
+def _hold_out(codes: Indices, seed: int) -> Indices:
+    """About a tenth of each class, and none of one that has a single row."""
+    order = np.random.default_rng(seed).permutation(len(codes))
+    order = order[np.argsort(codes[order], kind="stable")]
+    follows = order[1:][np.diff(codes[order]) == 0]
+    return np.sort(follows[:: max(10 if len(codes) > 200 else 5, len(codes) // MOST_HELD_OUT)])
+
+
+@final
+class Classifier(Saved):
+    """Trains `network`, which has an output for each class, and calibrates its probabilities.
+
+    A `Network` fits targets of ±1 with Gaussian noise, and a sampled network the cross-entropy.
+    Probabilities are the mean of softmax(outputs/temperature) over the outputs' distribution.
+    `classes` fixes the labels and their order; by default they are the first fit's, sorted.
+    """
+
+    def __init__(self, network: LayeredModel, *, classes: Sequence[Any] | None = None) -> None:
+        if not isinstance(network, LayeredModel):
+            raise TypeError(f"network must be a Network or a sampled network, not {network!r}.")
+        if network.n_outputs < 2:
+            raise ValueError("The network needs one output for each class, so at least two.")
+        self.network, self.temperature = network, 1.0
+        self.classes = None if classes is None else self._checked_classes(_as_labels(classes))
+
+    def _checked_classes(self, classes: NDArray[Any]) -> NDArray[Any]:
+        if not len(classes) == len(np.unique(classes)) == self.network.n_outputs:
+            raise ValueError(
+                f"The network has {self.network.n_outputs} outputs, but there are "
+                f"{len(np.unique(classes))} different classes."
+            )
+        return classes
+
+    def _known_classes(self) -> NDArray[Any]:
+        if self.classes is None:
+            raise ValueError("This Classifier is not fitted yet: call fit(x, labels) first.")
+        return self.classes
+
+    def _read(self, x: Any, labels: NDArray[Any], classes: NDArray[Any]) -> tuple[Array, Indices]:
+        """The rows, and each label's position among the classes."""
+        rows = self.network._rows(x)
+        if len(rows) != len(labels) or len(rows) == 0:
+            raise ValueError(f"x has {len(rows)} rows, and there are {len(labels)} labels.")
+        positions = {label: k for k, label in enumerate(classes.tolist())}
+        distinct, inverse = np.unique(labels, return_inverse=True)
+        if unknown := [label for label in distinct.tolist() if label not in positions]:
+            raise ValueError(f"The label {unknown[0]!r} is not one of the classes.")
+        return rows, np.array([positions[label] for label in distinct.tolist()])[inverse]
+
+    def fit(
+        self,
+        x: ArrayLike,
+        labels: ArrayLike,
+        epochs: int = 10,
+        batch_size: int = 32,
+        *,
+        progress: bool = True,
+    ) -> Self:
+        """Train on from today's network. A tenth of the rows, at most about 4,000, are kept out
+        of training to set the temperature: the same ones in each call with the same labels."""
+        labels, network = _as_labels(labels), self.network
+        classes = self._checked_classes(np.unique(labels)) if self.classes is None else self.classes
+        rows, codes = self._read(x, labels, classes)
+        check.require_finite(rows, "x", network.input_names, network.dtype)
+        targets, held = (
+            np.zeros((len(rows), len(classes)), np.float32),
+            _hold_out(codes, network.seed),
+        )
+        targets[np.arange(len(rows)), codes] = 1
+        targets[held] = np.nan  # which leaves them out with no copy of x
+        if isinstance(network, SampledNetwork):
+            network.loss, noise_std = "cross_entropy", None
+        else:
+            targets, noise_std = 2 * targets - 1, TARGET_STD
+        network.fit(x, targets, noise_std, epochs, batch_size, skip_failed=True, progress=progress)
+        self.classes, network.n_skipped = classes, 0
+        if len(held):
+            self.temperature = self._best_temperature(rows[held], codes[held])
+        return self
+
+    def _logits(self, rows: Array) -> Array:
+        """(samples, n, classes)."""
+        if isinstance(self.network, SampledNetwork):
+            return self.network.sample(rows, SAMPLES).astype(float)
+        p = self.network.predict(rows)
+        half = np.random.default_rng(0).normal(size=(SAMPLES // 2, 1, self.network.n_outputs))
+        half /= np.sqrt(np.mean(half**2, axis=0))
+        return np.asarray(p.mean + np.sqrt(p.epistemic_var) * np.concatenate([half, -half]))
+
+    def _best_temperature(self, rows: Array, codes: Indices) -> float:
+        """The likeliest, with one error added to the held-out rows so that a few right answers
+        do not make it certain."""
+        from scipy.optimize import minimize_scalar
+
+        logits, doubt = self._logits(rows), 1 / (len(rows) + 2)
+
+        def cost(log_temperature: float) -> float:
+            logs = np.log(_softmax(logits / math.exp(log_temperature)).mean(axis=0) + 1e-300)
+            right = logs[np.arange(len(codes)), codes]
+            return float(-(1 - doubt) * right.mean() - doubt * logs.mean())
+
+        return math.exp(minimize_scalar(cost, bounds=(-5, 5), options={"xatol": 1e-2}).x)
+
+    def _over_samples(self, x: Any, function: Callable[[Array], Array]) -> Array:
+        rows, size = self.network._rows(x), SAMPLES * len(self._known_classes())
+        check.require_finite(rows, "x", self.network.input_names, self.network.dtype)
+        slabs = check.slabs(max(len(rows), 1), size)
+        return np.concatenate(
+            [function(_softmax(self._logits(rows[s]) / self.temperature)) for s in slabs]
+        )
+
+    def predict_proba(self, x: ArrayLike) -> Array:
+        """(n, classes), in the order of `classes`."""
+        return self._over_samples(x, lambda samples: samples.mean(axis=0))
+
+    def predict(self, x: ArrayLike) -> NDArray[Any]:
+        """Each row's most probable label."""
+        return np.asarray(self._known_classes()[self.predict_proba(x).argmax(axis=1)])
+
+    def entropy(self, x: ArrayLike) -> Entropy:
+        total, aleatory = self._over_samples(
+            x, lambda p: np.column_stack([_entropy(p.mean(axis=0)), _entropy(p).mean(axis=0)])
+        ).T
+        return Entropy(total, (total - aleatory).clip(0), np.minimum(aleatory, total))
+
+    def validate(self, x: ArrayLike, labels: ArrayLike) -> Scores:
+        """Scores on rows that the model has not seen."""
+        rows, codes = self._read(x, _as_labels(labels), self._known_classes())
+        probabilities = self.predict_proba(rows)
+        confidence, right = probabilities.max(axis=1), probabilities.argmax(axis=1) == codes
+        gaps = np.bincount((confidence * BINS).astype(int).clip(0, BINS - 1), confidence - right)
+        likelihood = np.log(probabilities[np.arange(len(codes)), codes] + 1e-300).mean()
+        return Scores(float(right.mean()), float(likelihood), float(abs(gaps).sum() / len(codes)))
+
+    def _state(self) -> State:
+        return {
+            "network": [type(self.network).__name__, self.network._state()],
+            "classes": None if self.classes is None else self.classes.tolist(),
+            "temperature": self.temperature,
+        }
+
+    @classmethod
+    def _from_state(cls, state: State) -> Self:
+        kind, network = state["network"]
+        model = cls(NETWORKS[kind]._from_state(network), classes=state["classes"])
+        model.temperature = check.real_number(state["temperature"], "temperature", least=1e-9)
+        return model
+
+    def __repr__(self) -> str:
+        return f"Classifier({self.network!r}), temperature {self.temperature:.3g}"

@@ -1,0 +1,157 @@
+"""TAGI's learner: condition the parameters on each batch, by equations 4 and 5."""
+
+cimport cython
+cimport numpy as cnp
+from libc.math cimport isfinite
+from libc.string cimport memset
+
+from tagi_cy._kernels.arrays cimport load_inputs, read, slot_table
+from tagi_cy._kernels.noise cimport (
+    Evidence, Fit, Level, Observations, add_first_errors, learn_level, observe, start_level,
+)
+from tagi_cy._kernels.operations cimport Panel
+from tagi_cy._kernels.plan cimport Plan
+from tagi_cy._kernels.state cimport Pass, Slot
+from tagi_cy._kernels.table cimport StepSize
+from tagi_cy._kernels.team cimport finish
+from tagi_cy._kernels.train cimport Driver, Learner, add_over_ranks, choose_rows
+from tagi_cy._kernels.workspace cimport VARIANCES
+
+cnp.import_array()
+
+cdef enum:
+    FIRST_ROWS = 256  # at most this many give the noise its first guess
+
+
+cdef void apply_task(void* job, Py_ssize_t index, int _thread) noexcept nogil:
+    cdef Driver* driver = <Driver*>job
+    cdef Pass* p = driver.p
+    cdef Panel* panel = &(<Plan>driver.plan).panels[index]
+    cdef Py_ssize_t at = panel.offset, n = panel.size // p.kernels.itemsize
+    p.kernels.update(n, p.mean + at, p.var + at, p.gradient + at, p.curvature + at,
+                     (<Conditioning>driver.learner).damping, (<Conditioning>driver.learner).trust)
+    if panel.needs_squares:
+        p.kernels.squares(n, p.mean + at, NULL, p.mean_square + at, NULL)
+
+
+cdef bint hidden_units_are_mild(Plan plan, Driver* driver) noexcept nogil:
+    """Whether the one row of this batch shrinks no hidden variance by more than half."""
+    cdef Pass* p = driver.p
+    cdef Slot* slot
+    cdef int i
+    cdef Py_ssize_t j
+    cdef double harsh = 0
+    for i in range(1, plan.output if driver.batch.rows else 0):
+        slot = &p.slots[i]
+        for j in range(slot.width if slot.precision != NULL else 0):
+            harsh += (read(slot_table(p, i, slot.var), 0, j)
+                      * read(slot_table(p, i, slot.precision), 0, j)) > 0.5
+    add_over_ranks(driver, &harsh, 1, 8)
+    return harsh == 0
+
+
+@cython.final
+cdef class Conditioning(Learner):
+    """Its sums are a Fit and each output's Evidence, and its scratch each panel's StepSize."""
+
+    cdef cnp.ndarray levels
+    cdef Observations data
+    cdef double damping, trust
+
+    def __init__(self, Plan plan, cnp.ndarray levels):
+        self.plan, self.levels = plan, levels
+        self.uses, self.n_passes, self.copies = VARIANCES, 1, 1
+        self.n_vectors = self.n_summed = 2
+        self.n_sums = (sizeof(Fit) + plan.n_outputs * sizeof(Evidence)) // 8
+        self.data.levels = <Level*>cnp.PyArray_DATA(levels)
+        self.data.output, self.data.noise_output = plan.output, plan.noise_output
+
+    cdef Py_ssize_t scratch_size(self, Py_ssize_t held) noexcept:
+        return max(self.plan.n_panels * <int>sizeof(StepSize) // 8, self.plan.n_outputs + 1)
+
+    cdef void begin_call(self, Driver* driver) noexcept nogil:
+        self.data.y, self.data.known_std = driver.y, driver.known_std
+        driver.p.gradient, driver.p.curvature = driver.vectors, driver.vectors + self.plan.size
+        self.plan.square_weights(driver.p, False)
+
+    cdef void begin_step(self, Driver* driver) noexcept nogil:
+        cdef Py_ssize_t j
+        if driver.batch.first == 0 and self.data.known_std.cells.data == NULL:
+            for j in range(self.plan.n_outputs):
+                if self.data.levels[j].mean == 0:
+                    self.guess_noise(driver)
+                    return
+
+    cdef void guess_noise(self, Driver* driver) noexcept nogil:
+        cdef Py_ssize_t width = self.plan.n_outputs, j
+        cdef Py_ssize_t rows = min(driver.batch.rows, driver.held, FIRST_ROWS - driver.batch.before)
+        cdef double* totals = driver.scratch
+        memset(totals, 0, 8 * (width + 1))
+        if rows > 0:
+            choose_rows(driver, 0, rows)
+            load_inputs(driver.p, driver.x, 0, driver.chosen)
+            self.plan.forward(driver.p, self.plan.output)
+            if not driver.p.team.vigil.stop:
+                add_first_errors(&self.data, driver.p, driver.chosen, totals)
+                totals[width] = rows
+        add_over_ranks(driver, totals, width + 1, 8)
+        for j in range(width if totals[width] else 0):
+            start_level(&self.data.levels[j], totals[j] / totals[width])
+
+    cdef void observe(self, Driver* driver, Pass* p, Py_ssize_t first, double* sums) noexcept nogil:
+        self.plan.forward(p, self.plan.n_steps)
+        observe(&self.data, p, driver.chosen + first, <Fit*>sums, <Evidence*>(<Fit*>sums + 1))
+
+    cdef void inspect(self, Driver* driver, Py_ssize_t index) noexcept nogil:
+        cdef Pass* p = driver.p
+        cdef Panel* panel = &self.plan.panels[index]
+        p.kernels.measure(
+            panel.size // p.kernels.itemsize, p.var + panel.offset, p.gradient + panel.offset,
+            p.curvature + panel.offset, <StepSize*>driver.scratch + index,
+        )
+
+    cdef bint choose_damping(self, Driver* driver, Fit fit) noexcept nogil:
+        """Scale the summed step so that it does not overshoot; return False after an overflow.
+
+        Conditioning on a whole batch solves (K + noise) α = residuals, where K is the outputs'
+        covariance, and moves the parameters by V Jᵀ α. The published update takes
+        α = residuals/D, as if K were diagonal. The multiple of that α nearest the solution is
+
+            α·residuals / (α·K α + α·noise α),        with α·K α = Σ V gradient².
+
+        Noisy residuals hide part of an overshoot, so the denominator's excess is counted twice.
+
+        Variances must not collapse on evidence that the means were kept from using, so below a
+        damping of ¼ they shrink less too.
+
+        One row that halves no variance gets the published update unchanged.
+        """
+        cdef StepSize* sizes = <StepSize*>driver.scratch
+        cdef double length = 0, shrink = 0, total = fit.explained
+        cdef Py_ssize_t i
+        for i in range(self.plan.n_panels):
+            length += sizes[i].length
+            total += sizes[i].shrink
+            shrink = max(shrink, sizes[i].shrink)
+        length += fit.resisted
+        self.damping = 1
+        if length > fit.explained:
+            self.damping = fit.explained / (2 * length - fit.explained)
+        self.trust = min(1.0, 4 * self.damping)
+        if driver.batch.total == 1 and self.damping < 1 and (
+            shrink <= 0.5 and hidden_units_are_mild(self.plan, driver)
+        ):
+            self.damping = self.trust = 1
+        return isfinite(total + length)
+
+    cdef bint apply(self, Driver* driver, const double* sums) noexcept nogil:
+        cdef Evidence* evidence = <Evidence*>(<Fit*>sums + 1)
+        cdef Py_ssize_t j
+        if not self.choose_damping(driver, (<Fit*>sums)[0]):
+            return False
+        finish(&driver.p.team, apply_task, driver, self.plan.n_panels, driver.panel_work)
+        for j in range(self.plan.n_outputs):
+            driver.errors[j] += evidence[j].error
+            if self.data.known_std.cells.data == NULL:
+                learn_level(&self.data.levels[j], evidence[j], driver.batch.total)
+        return True

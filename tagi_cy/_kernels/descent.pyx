@@ -1,0 +1,284 @@
+"""The sampled networks' learner: a loss, backpropagation through the draws, and Adam.
+
+With gains for derivatives, TAGI's backward sweep is backpropagation, and its innovations are the
+derivatives of minus the loss. The workspace's vectors are each pass's gradient, their weighted
+sum, and then each pass's weights and extra vector.
+"""
+
+cimport cython
+cimport numpy as cnp
+from libc.math cimport exp, isfinite, pow, sqrt
+from libc.stdint cimport uint64_t
+from libc.string cimport memcpy
+
+from tagi_cy._kernels.arrays cimport Table, read, slot_table, write
+from tagi_cy._kernels.operations cimport Panel
+from tagi_cy._kernels.product cimport multiply
+from tagi_cy._kernels.state cimport Pass, Slot, nothing
+from tagi_cy._kernels.table cimport AdamStep, Matrix, address, corner, matrix, subkey, transposed
+from tagi_cy._kernels.team cimport finish
+from tagi_cy._kernels.train cimport Driver, Learner
+from tagi_cy._kernels.weights cimport FIXED, GAUSSIAN, MOST_PLANES, Weights
+
+cnp.import_array()
+
+cdef enum Loss:
+    SQUARED = 0
+    GAUSSIAN_LOSS = 1
+    CROSS_ENTROPY = 2
+
+cdef enum:
+    PIECE = 4096  # bytes of a vector that stay in the cache between a sum and Adam's use of it
+
+cdef struct Tally:
+    # One output's sums over a batch; v is a row's predicted variance and w the noise's share of it.
+    double error   # Σ residual²
+    double excess  # Σ w (residual²/v − 1)
+    double share   # Σ w
+
+
+cdef void realise_task(void* job, Py_ssize_t index, int _thread) noexcept nogil:
+    (<Descent>(<Driver*>job).learner).realise(<Driver*>job, index)
+
+
+cdef void adam_task(void* job, Py_ssize_t index, int _thread) noexcept nogil:
+    (<Descent>(<Driver*>job).learner).descend(<Driver*>job, index)
+
+
+@cython.final
+cdef class Descent(Learner):
+    """`copies` of a row have their outputs averaged before the loss; `passes` have a loss each.
+    `moments` (2, planes, size) are Adam's, and `steps` counts its steps."""
+
+    cdef Weights weights
+    cdef tuple owners
+    cdef char* moments
+    cdef char* precision
+    cdef double* levels
+    cdef cnp.int64_t* steps
+    cdef Loss loss
+    cdef double rate, decay, perturbation
+    cdef uint64_t seed, key
+    cdef int current  # pass
+    cdef Py_ssize_t drawn_together  # outputs whose perturbations are
+    cdef AdamStep adam
+
+    def __init__(
+        self, Weights weights, cnp.ndarray moments, cnp.ndarray steps, cnp.ndarray precision,
+        cnp.ndarray levels, str loss, int passes, Py_ssize_t copies, double rate, double decay,
+        double perturbation, uint64_t seed, uint64_t member,
+    ):
+        self.weights, self.plan = weights, weights.plan
+        self.owners = moments, steps, precision, levels
+        self.moments, self.precision = cnp.PyArray_BYTES(moments), cnp.PyArray_BYTES(precision)
+        self.steps = <cnp.int64_t*>cnp.PyArray_DATA(steps)
+        self.levels = <double*>cnp.PyArray_DATA(levels)
+        self.loss = <Loss><int>("squared", "gaussian", "cross_entropy").index(loss)
+        self.rate, self.decay, self.perturbation = rate, decay, perturbation
+        self.seed = subkey(~seed, member)
+        self.n_passes, self.n_summed, self.copies = passes, passes, copies
+        self.n_vectors = passes + 1 + (0 if weights.kind == FIXED else 2 * passes)
+        self.drawn_together = min(self.plan.n_outputs, MOST_PLANES // weights.n_planes)
+        self.n_sums = self.plan.n_outputs * sizeof(Tally) // 8
+
+    cdef Py_ssize_t scratch_size(self, Py_ssize_t held) noexcept:
+        """Each pass's index, and the prior network's outputs."""
+        return self.n_passes * MOST_PLANES + held * self.plan.n_outputs
+
+    cdef inline Matrix indices(self, Driver* driver) noexcept nogil:
+        return matrix(<char*>driver.scratch, 8 * MOST_PLANES, self.plan.kernels.itemsize)
+
+    cdef inline char* realised(self, Driver* driver, int extra, int index) noexcept nogil:
+        return driver.vectors + ((1 + extra) * self.n_passes + 1 + index) * self.plan.size
+
+    cdef void realise(self, Driver* driver, Py_ssize_t panel) noexcept nogil:
+        self.weights.realise(&self.plan.panels[panel], self.key, self.indices(driver),
+                             self.n_passes, self.realised(driver, 0, 0), self.realised(driver, 1, 0))
+
+    cdef void begin_step(self, Driver* driver) noexcept nogil:
+        cdef int k
+        self.key = subkey(self.seed, self.steps[0])
+        for k in range(self.n_passes):
+            self.weights.draw_index(subkey(self.key, k), address(self.indices(driver), k, 0))
+        if self.weights.kind != FIXED:
+            finish(&driver.p.team, realise_task, driver, self.plan.n_panels, self.work(driver))
+
+    cdef inline double work(self, Driver* driver) noexcept nogil:
+        return max(driver.panel_work, 20.0 * self.plan.size * self.weights.n_planes)
+
+    cdef void begin_pass(self, Driver* driver, int index) noexcept nogil:
+        self.current = index
+        self.weights.point_at(driver.p, self.realised(driver, 0, index))
+        driver.p.gradient = driver.vectors + index * self.plan.size
+        driver.p.draws.key = driver.p.draws.noise_key = subkey(self.key, index)
+
+    cdef void draw_for_targets(
+        self, Driver* driver, Py_ssize_t row, Py_ssize_t j, Py_ssize_t count, double* drawn
+    ) noexcept nogil:
+        """Standard normal numbers that stay with the outputs of this row from j on, in whatever
+        call or rank it comes: their key is its content."""
+        cdef uint64_t key = subkey(self.seed, j), bits
+        cdef double value
+        cdef Py_ssize_t k
+        for k in range(min(self.plan.n_inputs, 4) + 1):
+            # Adding zero makes −0 into 0.
+            value = (read(driver.x, row, k - 1) if k else read(driver.y, row, j)) + 0.0
+            memcpy(&bits, &value, 8)
+            key = subkey(key, bits)
+        self.plan.kernels.normals(count * self.weights.n_planes, key, 1, drawn)
+
+    cdef double target_noise(self, Driver* driver, double* drawn, Py_ssize_t j) noexcept nogil:
+        """A hypermodel's is linear in the index."""
+        cdef Py_ssize_t size = self.plan.kernels.itemsize, n = self.weights.n_planes, k
+        cdef Table numbers = Table(matrix(<char*>drawn, n * size, size), size)
+        cdef double total = 0
+        if n == 1:
+            return read(numbers, j, 0)
+        for k in range(1, n):
+            total += read(numbers, j, k) * read(Table(self.indices(driver), size), self.current, k)
+        return total / sqrt(n - 1)
+
+    cdef void regress(
+        self, Driver* driver, Table outputs, Table innovations, Py_ssize_t row, const double* mean,
+        Tally* tallies,
+    ) noexcept nogil:
+        """The Gaussian loss is (r²/v + log v)/2, with v the noise plus the copies' variance."""
+        cdef Py_ssize_t j, k, copies = self.copies, used = self.drawn_together
+        cdef double drawn[MOST_PLANES]
+        cdef double noise, residual, v, inverse, centre, pull, spread_pull, part = 1.0 / copies
+        for j in range(self.plan.n_outputs):
+            noise = self.levels[j]
+            if driver.known_std.cells.data != NULL:
+                noise = read(driver.known_std, row, j) ** 2
+            v = noise = max(noise, 1e-12)
+            centre = mean[j] if copies > 1 else 0
+            for k in range(copies if copies > 1 else 0):
+                v += (read(outputs, k, j) - centre) ** 2 / (copies - 1)
+            residual = read(driver.y, row, j) - mean[j]
+            tallies[j].error += residual * residual
+            inverse = 1 / v
+            tallies[j].excess += noise * inverse * (residual * residual * inverse - 1)
+            tallies[j].share += noise * inverse
+            if self.perturbation:
+                if used == self.drawn_together:
+                    self.draw_for_targets(driver, row, j, used, drawn)
+                    used = 0
+                residual += self.perturbation * sqrt(noise) * self.target_noise(driver, drawn, used)
+                used += 1
+            pull, spread_pull = residual * part, 0
+            if self.loss == GAUSSIAN_LOSS:
+                pull *= inverse
+                if copies > 1:
+                    spread_pull = (residual * residual * inverse - 1) * inverse / (copies - 1)
+            for k in range(copies):
+                write(innovations, k, j, pull + spread_pull * (read(outputs, k, j) - centre))
+
+    cdef void classify(
+        self, Driver* driver, Table innovations, Py_ssize_t row, double* logits, Tally* tallies
+    ) noexcept nogil:
+        cdef Py_ssize_t j, k, n = self.plan.n_outputs
+        cdef double top = logits[0], total = 0, mass = 0, residual
+        for j in range(n):
+            top = max(top, logits[j])
+        for j in range(n):
+            logits[j] = exp(logits[j] - top)
+            total += logits[j]
+            mass += read(driver.y, row, j)
+        for j in range(n):
+            residual = read(driver.y, row, j) - mass * logits[j] / total
+            tallies[j].error += residual * residual
+            for k in range(self.copies):
+                write(innovations, k, j, residual / self.copies)
+
+    cdef void observe(self, Driver* driver, Pass* p, Py_ssize_t first, double* sums) noexcept nogil:
+        cdef int output = self.plan.output
+        cdef Slot* slot = &p.slots[output]
+        cdef Table outputs = slot_table(p, output, slot.mean)
+        cdef Table innovations = slot_table(p, output, slot.innovation)
+        cdef Py_ssize_t n = self.plan.n_outputs, i, j, k
+        cdef double* means = driver.scratch + self.n_passes * MOST_PLANES + first * n
+        cdef double* mean
+        cdef double part = 1.0 / self.copies
+        cdef bint has_prior = self.weights.prior != NULL
+        if has_prior:
+            self.weights.point_at_prior(p, self.realised(driver, 1, self.current))
+            p.learning = False
+            self.plan.forward(p, output)
+            for i in range(p.rows):
+                for j in range(n):
+                    means[i * n + j] = self.weights.prior_scale * read(outputs, i, j)
+            p.mean, p.statistics, p.learning = driver.p.mean, driver.p.statistics, True
+        self.plan.forward(p, output)
+        for i in range(p.rows // self.copies):
+            mean = means + i * self.copies * n
+            for j in range(n):
+                mean[j] = mean[j] if has_prior else 0
+                for k in range(self.copies):
+                    mean[j] += read(outputs, k, j) * part
+            if self.loss == CROSS_ENTROPY:
+                self.classify(
+                    driver, innovations, driver.chosen[first + i * self.copies], mean, <Tally*>sums
+                )
+            else:
+                self.regress(driver, outputs, innovations, driver.chosen[first + i * self.copies],
+                             mean, <Tally*>sums)
+            outputs.cells = corner(outputs.cells, self.copies, 0)
+            innovations.cells = corner(innovations.cells, self.copies, 0)
+
+    cdef char* plane_gradient(
+        self, Driver* driver, Py_ssize_t plane, Py_ssize_t at, Py_ssize_t n, char* out
+    ) noexcept nogil:
+        """The chain rule from each pass's weights to a plane, summed over the passes."""
+        cdef Py_ssize_t size = self.plan.size, itemsize = self.plan.kernels.itemsize
+        cdef int k
+        if self.n_passes == self.weights.n_planes == 1:
+            return driver.vectors + at
+        if plane == 1 and self.weights.kind == GAUSSIAN:
+            for k in range(self.n_passes):
+                self.plan.kernels.scale(n, self.realised(driver, 1, k) + at, 1,
+                                        driver.vectors + k * size + at, out, k > 0)
+        else:
+            multiply(self.plan.kernels, 1, n, self.n_passes,
+                     transposed(corner(self.indices(driver), 0, plane)),
+                     matrix(driver.vectors + at, size, itemsize), matrix(out, 0, itemsize), nothing())
+        return out
+
+    cdef void descend(self, Driver* driver, Py_ssize_t index) noexcept nogil:
+        cdef Panel* panel = &self.plan.panels[index]
+        cdef Py_ssize_t size = self.plan.size, n_planes = self.weights.n_planes, plane, n, here
+        cdef Py_ssize_t at = panel.offset, end = at + panel.size
+        cdef char* piece = driver.vectors + self.n_passes * size + panel.offset
+        cdef AdamStep step = self.adam
+        while at < end:
+            n = min(<Py_ssize_t>PIECE, end - at) // self.plan.kernels.itemsize
+            for plane in range(n_planes):
+                here = plane * size + at
+                step.log_stds = plane == 1 and self.weights.kind == GAUSSIAN
+                self.plan.kernels.adam(
+                    n, self.weights.planes + here, self.moments + here,
+                    self.moments + n_planes * size + here,
+                    self.plane_gradient(driver, plane, at, n, piece), self.precision + at, &step,
+                )
+            at += PIECE
+
+    cdef bint apply(self, Driver* driver, const double* sums) noexcept nogil:
+        cdef Tally* tallies = <Tally*>sums
+        cdef double total = 0, count = self.steps[0] + 1
+        cdef Py_ssize_t j
+        for j in range(self.plan.n_outputs):
+            total += tallies[j].error
+        if not isfinite(<float>total if self.plan.kernels.itemsize == 4 else total):
+            return False
+        cdef double correction = sqrt(1 - pow(0.999, count))
+        self.adam = AdamStep(self.rate * correction / (1 - pow(0.9, count)), 1e-8 * correction,
+                             1.0 / (driver.batch.total * self.n_passes), self.decay, False)
+        finish(&driver.p.team, adam_task, driver, self.plan.n_panels, self.work(driver))
+        self.steps[0] += 1
+        for j in range(self.plan.n_outputs):
+            driver.errors[j] += tallies[j].error / self.n_passes
+            # The likeliest noise, as a moving average over about fifty steps.
+            if driver.known_std.cells.data == NULL and self.loss != CROSS_ENTROPY:
+                self.levels[j] = max(1e-12, self.levels[j] * (
+                    1 + max(1 / (count + 0.01), 0.02) * tallies[j].excess / tallies[j].share
+                ))
+        return True

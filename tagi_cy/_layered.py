@@ -1,0 +1,285 @@
+"""What TAGI's network and the sampled ones share: their layers, and training by epochs."""
+
+import math
+from abc import abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from tagi_cy import _validation as check
+from tagi_cy._checkpoint import Checkpoint, PathLike, fingerprint
+from tagi_cy._compile import checked_input_shape, views_of
+from tagi_cy._kernels.plan import Plan
+from tagi_cy._kernels.train import Learner, train
+from tagi_cy._model import Model
+from tagi_cy._progress import progress_bar
+from tagi_cy._propagation import OVERFLOW, GaussianInputs, read_gaussian
+from tagi_cy._ranks import ALONE, Ranks
+from tagi_cy._runs import Columns, Runs, read_runs
+from tagi_cy._runtime import run_kernel
+from tagi_cy._types import Array, State
+from tagi_cy.layers import Layer
+from tagi_cy.layers._base import Shape, checked_layers
+from tagi_cy.layers._saving import describe
+
+EPOCHS_A_CALL = 256  # bounds the history that is allocated ahead of training
+
+
+@dataclass(frozen=True)
+class Lesson:
+    """One call's rows, and how to go through them."""
+
+    runs: Runs
+    batch_size: int
+    local_steps: int
+    n_threads: int | None
+    shuffled: bool
+    report: Callable[[int], None] = lambda rows: None
+
+
+class LayeredModel(Model):
+    _plan: Plan
+    _rule_code = 0
+
+    def __init__(
+        self,
+        layers: Iterable[Layer],
+        input_shape: Sequence[int] | None,
+        dtype: DTypeLike,
+        seed: int,
+        n_threads: int | None,
+    ) -> None:
+        super().__init__(seed, n_threads)
+        given = checked_layers(layers)
+        self._shape = checked_input_shape(given, input_shape)
+        self._n_inputs = math.prod(self._shape)
+        self._dtype = np.dtype(dtype)
+        if self._dtype not in check.FLOATS:
+            raise ValueError(f"dtype must be float32 or float64, not {self._dtype}.")
+        self._layers = tuple(layer.copy() for layer in given)
+        self._epochs = 0
+        self._history: Array = np.empty(0)
+
+    @property
+    def layers(self) -> tuple[Any, ...]:
+        return self._layers
+
+    @property
+    def input_shape(self) -> Shape:
+        return self._shape
+
+    @property
+    def n_inputs(self) -> int:
+        return self._n_inputs
+
+    @property
+    def n_outputs(self) -> int:
+        return self._plan.widths[self._plan.output]
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self._dtype
+
+    @property
+    def history(self) -> Array:
+        """(epochs, Y): the latest fit's RMSE, with every row scored before it was learned."""
+        return self._history.reshape(-1, self.n_outputs)
+
+    def _flattened(self, x: Any, name: str = "x") -> Any:
+        """Images as rows, channel by channel."""
+        if len(self._shape) == 1 or np.ndim(x) < 2:
+            return x
+        shape, plane = np.shape(x), self._shape[self._shape[0] == 1 :]
+        if self._shape in (shape, shape[1:]) or plane in (shape, shape[1:]):
+            return check.as_numbers(x, name).reshape(-1, self._n_inputs)
+        if len(shape) > 2:
+            wanted = ", ".join(map(str, self._shape))
+            raise ValueError(f"{name} must have the shape (rows, {wanted}), not {shape}.")
+        return x
+
+    def _rows(self, x: Any) -> Array:
+        return check.as_rows(self._flattened(x), "x", self._n_inputs, self._columns.input_names)
+
+    def _gaussian(self, mean: Any, cov: Any, std: Any) -> GaussianInputs:
+        mean, std = self._flattened(mean, "mean"), self._flattened(std, "std")
+        return read_gaussian(mean, cov, std, self._n_inputs, self.input_names)
+
+    def _overflow(self, x: Array) -> FloatingPointError:
+        """The error for a result that is not finite, unless x is to blame."""
+        check.require_finite(x, "x", self.input_names, self._dtype)
+        return FloatingPointError(OVERFLOW.format(self._dtype))
+
+    @abstractmethod
+    def _prepare(self, lesson: Lesson) -> None:
+        """Refuse the lesson if it does not suit the model, and else take note of its noise."""
+
+    @abstractmethod
+    def _learners(self) -> list[Learner]: ...
+
+    def fit(
+        self,
+        x: ArrayLike,
+        y: ArrayLike,
+        noise_std: ArrayLike | None = None,
+        epochs: int = 50,
+        batch_size: int = 16,
+        *,
+        skip_failed: bool = False,
+        progress: bool = True,
+        comm: Any = None,
+        local_steps: int = 1,
+        checkpoint: PathLike | None = None,
+        checkpoint_seconds: float = 60,
+    ) -> Self:
+        """Train on shuffled passes over x (n, X) and y (n, Y) or (n,), from today's parameters.
+
+        `noise_std` is one number, or one for each output, row or entry; None learns it.
+        `skip_failed` leaves out the rows with NaN or infinity and counts them in `n_skipped`.
+
+        With an mpi4py `comm`, each rank passes its own rows and gives `batch_size` of them to each
+        step; a `Network` may take `local_steps` between merges. A `checkpoint` file is written
+        after an epoch if the last is `checkpoint_seconds` old, and the same call resumes from it.
+        """
+        ranks = ALONE if comm is None else Ranks(comm)
+        epochs = ranks.together(lambda: check.whole_number(epochs, "epochs"))
+        ranks.agree((epochs, checkpoint is None), "(epochs, checkpoint is None)")
+        lesson = self._read((x, y, noise_std, skip_failed), batch_size, local_steps, True, ranks)
+        store, saved, runs = None, None, lesson.runs
+        if checkpoint is not None:
+            job = self._state(), runs.x, runs.y, runs.noise_std, runs.rows, batch_size, local_steps
+            store = Checkpoint(checkpoint, checkpoint_seconds, type(self).__name__, job, ranks)
+            if (saved := store.load()) and len(saved["history"]) > epochs:
+                raise ValueError(f"{checkpoint} has gone further than {epochs} epochs.")
+        self._accept(lesson)
+        self._history = np.empty(0)
+        if saved:
+            vars(self).update(vars(self._from_state(saved)), _n_threads=self._n_threads)
+        with progress_bar(epochs * runs.n_total, "rows", progress and not ranks.rank) as report:
+            lesson = replace(lesson, report=lambda n: report(len(self.history) * runs.n_total + n))
+            most = 1 if store or ranks.size > 1 else EPOCHS_A_CALL
+            for first in range(len(self.history), epochs, most):
+                errors = np.full((min(most, epochs - first), self.n_outputs), np.nan)
+                try:
+                    self._train(lesson, errors)
+                finally:
+                    finished = np.sqrt(errors[~np.isnan(errors[:, 0])] / runs.n_total)
+                    self._epochs += len(finished)
+                    self._history = np.concatenate([self.history, finished])
+                if store:
+                    store.offer(self._state, last=first + 1 == epochs)
+        return self
+
+    def partial_fit(
+        self,
+        x: ArrayLike,
+        y: ArrayLike,
+        noise_std: ArrayLike | None = None,
+        batch_size: int = 16,
+        *,
+        skip_failed: bool = False,
+        progress: bool = True,
+        comm: Any = None,
+    ) -> Self:
+        """One pass over the rows, in order, from today's parameters. Arguments as in `fit`."""
+        ranks = ALONE if comm is None else Ranks(comm)
+        lesson = self._read((x, y, noise_std, skip_failed), batch_size, 1, False, ranks)
+        self._accept(lesson)
+        n, errors = lesson.runs.n_total, np.empty((1, self.n_outputs))
+        if n <= batch_size:
+            self._train(lesson, errors)
+        else:
+            with progress_bar(n, "rows", progress and not ranks.rank) as report:
+                self._train(replace(lesson, report=report), errors)
+        return self
+
+    def _read(
+        self, data: tuple[Any, ...], batch_size: int, local_steps: int, shuffled: bool, ranks: Ranks
+    ) -> Lesson:
+        x, y, noise_std, skip_failed = data
+        x, *sizes = ranks.together(
+            lambda: (
+                self._flattened(x),
+                check.whole_number(batch_size, "batch_size"),
+                check.whole_number(local_steps, "local_steps"),
+            )
+        )
+        if ranks.size > 1:
+            ranks.agree(sizes, "[batch_size, local_steps]")
+            ranks.agree(fingerprint(self._state()), "the model, whose fingerprints are")
+        widths = self._n_inputs, self.n_outputs
+        runs = read_runs(x, y, noise_std, skip_failed, self._columns, widths, self._dtype, ranks)
+        return Lesson(runs, sizes[0], sizes[1], ranks.threads(self._n_threads), shuffled)
+
+    def _accept(self, lesson: Lesson) -> None:
+        """Only once everything is checked does the model change."""
+        self._prepare(lesson)
+        self._columns, self.n_skipped = lesson.runs.columns, lesson.runs.n_skipped
+
+    def _known_noise(self, runs: Runs) -> Array:
+        """Each output's mean noise variance."""
+        assert runs.noise_std is not None
+        std = runs.used(runs.noise_std) if runs.n_used else np.zeros((1, 1))
+        largest = max(runs.ranks.gather(std.max()))
+        if largest > (1e18 if self._dtype == np.float32 else 1e75):
+            raise ValueError(f"noise_std of {largest:g} is too large for {self._dtype}.")
+        level = np.einsum("ij,ij->j", std, std) / len(std) * (runs.n_used / runs.n_total)
+        return runs.ranks.total(level + np.zeros(self.n_outputs))
+
+    def _train(self, lesson: Lesson, errors: Array) -> None:
+        """An epoch for each row of `errors`."""
+        runs, ranks, learners = lesson.runs, lesson.runs.ranks, self._learners()
+        finite = run_kernel(
+            train,
+            3 * len(learners) * self._plan.work * (min(lesson.batch_size, runs.n_total) + 4),
+            lesson.n_threads,
+            learners,
+            self._rule_code,
+            runs.x,
+            runs.y,
+            runs.rows,
+            None if runs.noise_std is None else np.broadcast_to(runs.noise_std, runs.y.shape),
+            lesson.batch_size,
+            errors,
+            self.seed if lesson.shuffled else None,
+            self._epochs,
+            runs.counts,
+            ranks.rank,
+            ranks.add_in_place if ranks.size > 1 else None,
+            lesson.report,
+        )
+        if ranks.size > 1:
+            self._share_statistics(runs)
+        if not finite:
+            raise FloatingPointError(
+                OVERFLOW.format(self._dtype) + " The network is as it was before that batch."
+            )
+
+    def _share_statistics(self, runs: Runs) -> None:
+        """Each rank normalises its own part of a batch, so their running moments differ."""
+        planes = self._plan.planes.view(self._dtype)
+        for (_, group), view in views_of(self._layers, self._plan, planes).items():
+            if group in ("centre", "spread"):
+                view[...] = runs.ranks.total(view * (runs.n_used / runs.n_total))
+
+    def _state(self) -> State:
+        return {
+            "layers": describe(self._layers),
+            "input_shape": list(self._shape),
+            "dtype": self._dtype.name,
+            "seed": self.seed,
+            "epochs": self._epochs,
+            "history": self.history,
+            "n_skipped": self.n_skipped,
+            "columns": vars(self._columns),
+        }
+
+    def _restore(self, state: State) -> Self:
+        """What `_state` has here, and the constructor does not take."""
+        self._epochs = check.whole_number(state["epochs"], "epochs", least=0)
+        self._history = np.array(state["history"]).reshape(-1, self.n_outputs)
+        self.n_skipped = check.whole_number(state["n_skipped"], "n_skipped", least=0)
+        self._columns = Columns.from_state(state["columns"], self.n_inputs, self.n_outputs)
+        return self

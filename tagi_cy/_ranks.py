@@ -1,0 +1,93 @@
+"""The processes that train one model together. A lone process is the case of one rank."""
+
+import math
+import os
+import socket
+import sys
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+
+from tagi_cy._extras import import_extra
+from tagi_cy._limits import cpu_quota
+from tagi_cy._runtime import thread_count
+from tagi_cy._types import Array
+
+T = TypeVar("T")
+MESSAGE = 2**28  # numbers in one message, well within MPI's 32-bit counts
+
+
+class Ranks:
+    """Every rank must call the same methods in the same order."""
+
+    def __init__(self, comm: Any = None) -> None:
+        self.comm, self.rank, self.size = None, 0, 1
+        if comm is not None:
+            self.mpi = import_extra("mpi4py.MPI", "mpi")
+            if not isinstance(comm, self.mpi.Intracomm):
+                raise TypeError(f"comm must be an mpi4py communicator, not {comm!r}.")
+            self.rank, self.size = comm.Get_rank(), comm.Get_size()
+            self.comm = comm if self.size > 1 else None
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value."""
+        return [value] if self.comm is None else list(self.comm.allgather(value))
+
+    def stack(self, rows: Array) -> Array:
+        return rows if self.comm is None else np.concatenate(self.gather(rows))
+
+    def add_in_place(self, array: Array) -> None:
+        for first in range(0, len(array) if self.comm else 0, MESSAGE):
+            assert self.comm is not None
+            self.comm.Allreduce(self.mpi.IN_PLACE, array[first : first + MESSAGE])
+
+    def total(self, values: Any) -> Array:
+        result = np.array(values, float, order="C")
+        self.add_in_place(result.reshape(-1))
+        return result
+
+    def together(self, work: Callable[[], T]) -> T:
+        """The work's result on this rank. If it fails on any rank, it raises on all."""
+        if self.comm is None:
+            return work()
+        try:
+            result = work()
+        except BaseException as error:
+            builtin = next(k for k in type(error).__mro__ if k.__module__ == "builtins")
+            self.gather((builtin, str(error)))
+            raise
+        for rank, failure in enumerate(self.gather(None)):
+            if failure is not None:
+                raise failure[0](f"On rank {rank}: {failure[1]}")
+        return result
+
+    def agree(self, value: Any, what: str) -> None:
+        first, *others = self.gather(value)
+        for rank, other in enumerate(others, 1):
+            if other != first:
+                raise ValueError(f"Ranks 0 and {rank} differ in {what}: {first} and {other}.")
+
+    def spread(
+        self, function: Callable[[Sequence[Any]], Sequence[T]], items: Sequence[Any]
+    ) -> list[T]:
+        """function(items), with each rank computing a contiguous part."""
+        edges = [len(items) * rank // self.size for rank in (self.rank, self.rank + 1)]
+        mine = items[edges[0] : edges[1]]
+        parts = self.gather(self.together(lambda: function(mine) if len(mine) else []))
+        return [result for part in parts for result in part]
+
+    def threads(self, requested: int | None) -> int | None:
+        """Unless a number is requested, this rank's share of the cores that it may run on."""
+        if self.comm is None:
+            return requested
+        cores = os.sched_getaffinity(0) if sys.platform == "linux" else range(os.cpu_count() or 1)
+        host = socket.gethostname()
+        neighbours = [used for name, used in self.gather((host, list(cores))) if name == host]
+        users = Counter(core for used in neighbours for core in used)
+        share = min(sum(1 / users[core] for core in cores), cpu_quota() / len(neighbours))
+        return requested or max(1, min(thread_count(None), math.floor(share + 1e-9)))
+
+
+ALONE = Ranks()

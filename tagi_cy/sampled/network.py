@@ -1,0 +1,290 @@
+"""What the five sampled networks share: Adam, and predictions from samples (equation 10)."""
+
+import copy
+from abc import abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Literal, Self, TypedDict
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from tagi_cy import _validation as check
+from tagi_cy._compile import compile_plan
+from tagi_cy._kernels.descent import Descent
+from tagi_cy._kernels.sample import sample
+from tagi_cy._kernels.train import Learner
+from tagi_cy._layered import LayeredModel, Lesson
+from tagi_cy._limits import require_memory
+from tagi_cy._results import Prediction
+from tagi_cy._runtime import run_kernel
+from tagi_cy._types import Array, State
+from tagi_cy.layers import Layer, Variational
+from tagi_cy.layers._base import Builder, walk
+from tagi_cy.layers._saving import rebuild
+from tagi_cy.sampled.parameters import Method, Parameters
+
+Loss = Literal["gaussian", "squared", "cross_entropy"]
+SAMPLES = 100
+SLAB = 2**20  # outputs that are held at a time
+
+
+class Options(TypedDict, total=False):
+    loss: Loss
+    learning_rate: float
+    passes: int | None
+    prior_weight: float | None
+    dtype: DTypeLike
+    seed: int
+    n_threads: int | None
+    input_shape: Sequence[int] | None
+
+
+class SampledNetwork(LayeredModel):
+    """Trained by Adam at `learning_rate`, with `passes` draws a step. `prior_weight` multiplies
+    the cost of the prior, whose variances are the layers'. `loss` and these may be changed between
+    fits. Like `Network`, it suits inputs and outputs of order one."""
+
+    _usual_prior_weight = 0.1
+    _usual_passes = 1
+
+    def __init__(
+        self,
+        layers: Iterable[Layer],
+        method: Method,
+        *,
+        loss: Loss = "gaussian",
+        learning_rate: float = 1e-3,
+        passes: int | None = None,
+        prior_weight: float | None = None,
+        dtype: DTypeLike = "float64",
+        seed: int = 0,
+        n_threads: int | None = None,
+        input_shape: Sequence[int] | None = None,
+    ) -> None:
+        super().__init__(layers, input_shape, dtype, seed, n_threads)
+        for layer in walk(self._layers):
+            if isinstance(layer, Variational) and not method.averages_passes:
+                raise TypeError(f"{layer} belongs in a VariationalNetwork.")
+        self.loss, self.learning_rate = loss, learning_rate
+        self.passes, self.prior_weight = passes, prior_weight
+        self._method = method
+        self._training()
+        self._plan = compile_plan(
+            self._layers,
+            self._shape,
+            self._dtype,
+            seed,
+            builder=Builder(dropout=method.dropout),
+            n_planes=method.members * method.planes,
+        )
+        self._parameters = Parameters(self._layers, self._plan, self._dtype, method)
+        self._levels = np.ones((method.members, self.n_outputs))  # the noise variances
+        self._reports_noise = False
+        self._n_rows = 0  # that the prior is weighed against
+
+    @abstractmethod
+    def _settings(self) -> State:
+        """The arguments of the constructor that are the method's own."""
+
+    def _training(self) -> tuple[str, int, float, float]:
+        """The checked loss, passes, learning rate and prior weight."""
+        check.one_of(self.loss, "loss", ("gaussian", "squared", "cross_entropy"))
+        needless = self._method.averages_passes and self.loss != "gaussian"
+        passes = (1 if needless else self._usual_passes) if self.passes is None else self.passes
+        weight = self._usual_prior_weight if self.prior_weight is None else self.prior_weight
+        return (
+            self.loss,
+            check.whole_number(passes, "passes", most=256),
+            check.real_number(self.learning_rate, "learning_rate"),
+            check.real_number(weight, "prior_weight"),
+        )
+
+    def _prepare(self, lesson: Lesson) -> None:
+        runs, loss = lesson.runs, self._training()[0]
+        if lesson.local_steps > 1:
+            raise ValueError("local_steps merges Gaussian posteriors, which only a Network has.")
+        if loss == "cross_entropy":
+            runs.ranks.together(lambda: _check_probabilities(runs.used(runs.y), runs.noise_std))
+        if runs.noise_std is not None:
+            self._levels[:] = self._known_noise(runs)
+        self._reports_noise = loss == "gaussian" or runs.noise_std is not None
+        self._n_rows = runs.n_total + (0 if lesson.shuffled else self._n_rows)
+
+    def _learners(self) -> list[Learner]:
+        loss, passes, rate, prior_weight = self._training()
+        method, parameters, precision = self._method, self._parameters, self._parameters.precision()
+        return [
+            Descent(
+                weights,
+                parameters.of_member(parameters.moments, member),
+                parameters.steps[member:],
+                precision,
+                self._levels[member],
+                loss,
+                1 if method.averages_passes else passes,
+                passes if method.averages_passes else 1,
+                rate,
+                prior_weight / self._n_rows,
+                method.perturbation,
+                self.seed,
+                member,
+            )
+            for member, weights in enumerate(parameters.members)
+        ]
+
+    def _count(self, samples: int | None) -> int:
+        if samples is None:
+            raise ValueError("Only a VariationalNetwork predicts without samples.")
+        return check.whole_number(samples, "samples", most=2**24)
+
+    def _run(
+        self, x: Array, count: int, first: int = 0, twin: bool = False, slopes: Array | None = None
+    ) -> Array:
+        """(count, n, Y). A twin has the same draws but for those of constant stds."""
+        rows, values = check.as_floats(x, "x"), np.empty((count, len(x), self.n_outputs))
+        keys, work = (self.seed, self.seed ^ (1 << 62 if twin else 0)), self._plan.work
+        arguments = self._parameters.members, rows, *keys, first, values, slopes
+        if len(x) and not run_kernel(
+            sample, count * (len(x) + 4) * work, self._n_threads, *arguments
+        ):
+            raise FloatingPointError
+        return values
+
+    def _over_slabs(
+        self, x: Any, size: int, function: Callable[[Array], tuple[Array, ...]]
+    ) -> list[Array]:
+        """A function of rows that holds `size` numbers for each."""
+        table, results = self._rows(x), []
+        require_memory(32.0 * size, "The samples of one row", "Take fewer samples.")
+        step = max(1, SLAB // max(size, self._n_inputs // 8))
+        for first in range(0, max(len(table), 1), step):
+            try:
+                parts = function(table[first : first + step])
+            except FloatingPointError:
+                raise self._overflow(table) from None
+            if len(table) <= step:
+                return list(parts)
+            results = results or [np.empty((len(table), *a.shape[1:]), a.dtype) for a in parts]
+            for result, part in zip(results, parts, strict=True):
+                result[first : first + step] = part
+        return results
+
+    def _shaped(self, array: Array) -> Array:
+        return (array[..., 0] if self.flat else array).astype(self._dtype, copy=False)
+
+    def sample(self, x: ArrayLike, samples: int = SAMPLES) -> Array:
+        """(samples, n, Y): the outputs at each index. All rows share the indices."""
+        count = self._count(samples)
+        size = count * self.n_outputs
+        (values,) = self._over_slabs(x, size, lambda rows: (self._run(rows, count).swapaxes(0, 1),))
+        return self._shaped(values.swapaxes(0, 1))
+
+    def _layer_noise(self, rows: Array, values: Array, var: Array) -> Array:
+        """The part of the samples' variance that is noise."""
+        return np.zeros_like(var)
+
+    def _wants_cov(self, n: int, asked: bool) -> bool:
+        width = self.n_outputs
+        if asked:
+            require_memory(
+                8.0 * n * width**2, f"{n:,} covariances of {width:,} outputs", "Use var."
+            )
+        return width > 1 and (asked or width <= 16 or n * width**2 <= 2**22)
+
+    def _prediction(self, mean: Array, var: Array, noise: Array, cov: Array | None) -> Prediction:
+        """From the layers' moments, of whose variance `noise` is a part."""
+        level = self._levels.mean(axis=0) * self._reports_noise
+        matrices: Array | str | None = None
+        if cov is not None:
+            matrices = np.add(cov, np.diag(level), out=cov).astype(self._dtype, copy=False)
+        elif self.n_outputs > 1:
+            matrices = "So large a covariance is kept only if you pass full_cov=True to predict."
+        var -= noise
+        noise += level
+        return Prediction(self._shaped(mean), self._shaped(var), self._shaped(noise), matrices)
+
+    def predict(
+        self, x: ArrayLike, samples: int | None = SAMPLES, *, full_cov: bool = False
+    ) -> Prediction:
+        """The mean and covariance over that many indices, the same in every call.
+
+        Past 16 outputs and 4 million entries, `cov` is kept only with `full_cov`.
+        """
+        count, x = self._count(samples), self._rows(x)
+        with_cov = self._wants_cov(len(x), full_cov)
+
+        def moments(rows: Array) -> tuple[Array, ...]:
+            values = self._run(rows, count)
+            mean = values.mean(axis=0)
+            centred = values - mean
+            var = np.einsum("tny,tny->ny", centred, centred) / count
+            cov = [centred.transpose(1, 2, 0) @ centred.swapaxes(0, 1) / count] if with_cov else []
+            return mean, var, self._layer_noise(rows, values, var), *cov
+
+        mean, var, noise, *cov = self._over_slabs(x, count * self.n_outputs, moments)
+        return self._prediction(mean, var, noise, cov[0] if cov else None)
+
+    def predict_mean(self, x: ArrayLike) -> Array:
+        count = self._count(SAMPLES)
+        size = count * self.n_outputs
+        return self._shaped(self._over_slabs(x, size, lambda r: (self._run(r, count).mean(0),))[0])
+
+    def _slopes(self, x: Any, summary: Callable[..., Array]) -> Array:
+        count, shape = self._count(SAMPLES), (self.n_outputs, self._n_inputs)
+
+        def summarise(rows: Array) -> tuple[Array]:
+            slopes = np.empty((count, len(rows), *shape))
+            self._run(rows, count, slopes=slopes)
+            return (summary(slopes, axis=0),)
+
+        return self._over_slabs(x, count * shape[0] * shape[1], summarise)[0]
+
+    def jacobian(self, x: ArrayLike) -> Array:
+        return self._slopes(x, np.mean)
+
+    def jacobian_var(self, x: ArrayLike) -> Array:
+        return self._slopes(x, np.var)
+
+    def draw(self, seed: int) -> Callable[[ArrayLike], Array]:
+        """The network as it is now, at the index numbered `seed`, as a function of x (n, X)."""
+        index, twin = check.whole_number(seed, "seed", least=0, most=2**62), copy.deepcopy(self)
+        return lambda x: twin._shaped(
+            twin._over_slabs(x, twin.n_outputs, lambda rows: (twin._run(rows, 1, index)[0],))[0]
+        )
+
+    def _state(self) -> State:
+        training = "loss", "learning_rate", "passes", "prior_weight"
+        return super()._state() | {
+            "settings": self._settings()
+            | {name: np.asarray(getattr(self, name)).item() for name in training},
+            "parameters": self._parameters.state(),
+            "levels": self._levels,
+            "reports_noise": self._reports_noise,
+            "n_rows": self._n_rows,
+        }
+
+    @classmethod
+    def _from_state(cls, state: State) -> Self:
+        shared = {name: state[name] for name in ("dtype", "seed", "input_shape")}
+        network = cls(rebuild(state["layers"]), **state["settings"], **shared)
+        network._parameters.restore(state["parameters"])
+        network._levels[...] = check.shaped(state["levels"], "levels", network._levels.shape)
+        check.require_non_negative(network._levels, "levels")
+        network._reports_noise = bool(state["reports_noise"])
+        network._n_rows = check.whole_number(state["n_rows"], "n_rows", least=0)
+        return network._restore(state)
+
+    def __repr__(self) -> str:
+        settings = self._settings() | {"loss": self.loss, "dtype": self._dtype.name}
+        words = "".join(f", {name}={value!r}" for name, value in settings.items())
+        return f"{type(self).__name__}({list(self._layers)}{words})"
+
+
+def _check_probabilities(y: Array, noise_std: Array | None) -> None:
+    if noise_std is not None:
+        raise ValueError("The cross-entropy loss has no noise: leave out noise_std.")
+    if y.shape[1] < 2 or np.any(y < 0) or not np.allclose(y.sum(axis=1), 1, atol=1e-3):
+        raise ValueError(
+            "The cross-entropy loss needs rows of y that are probabilities over two or more "
+            "classes. For labels, use tagi_cy.Classifier."
+        )

@@ -1,0 +1,67 @@
+"""The uncertainty testbed: how close a model comes to the exact posterior of a Gaussian process.
+
+The process is the limit of a wide ReLU network with two hidden layers (an NNGP), with weights of
+std 1 over the root of their number, and biases of std 1/√X in the first layer alone.
+"""
+
+from typing import Any, final
+
+import numpy as np
+from scipy.linalg import cholesky, solve_triangular
+
+from tagi_cy import _validation as check
+from tagi_cy._limits import require_memory
+from tagi_cy._types import Array
+
+STD_FLOOR = 1e-3  # added to both stds in the score
+
+
+def _prior_var(x: Array) -> Array:
+    """Of the first layer's units. Each ReLU halves it."""
+    return np.asarray((np.einsum("ij,ij->i", x, x) + 1) / x.shape[1])
+
+
+def nngp_kernel(a: Array, b: Array) -> Array:
+    """The process's covariance between the rows of a and of b."""
+    result, std_a, std_b = a @ b.T, np.sqrt(_prior_var(a)), np.sqrt(_prior_var(b))
+    for rows in check.slabs(len(a), 16 * len(b)):
+        scale = np.outer(std_a[rows], std_b)
+        r = (result[rows] + 1) / a.shape[1] / scale
+        for _ in range(2):
+            r = r.clip(-1, 1)
+            r = (np.sqrt(1 - r * r) + (np.pi - np.arccos(r)) * r) / np.pi
+        result[rows] = r * scale / 4
+    return result
+
+
+@final
+class Problem:
+    """`x` and `y` are ratio · n_inputs noisy rows from one draw of the process. `mean` and `std`
+    are its exact noise-free posterior at the points `test_x`."""
+
+    def __init__(
+        self, n_inputs: int, ratio: int, noise_std: float, *, seed: int = 0, n_test: int = 1000
+    ) -> None:
+        n = check.whole_number(n_inputs, "n_inputs") * check.whole_number(ratio, "ratio")
+        self.noise_std = check.real_number(noise_std, "noise_std", least=1e-6)
+        n_test, rng = check.whole_number(n_test, "n_test"), np.random.default_rng(seed)
+        require_memory(8.0 * n * (n + 3 * n_test), f"The posterior of {n:,} rows", "Use fewer.")
+        self.x, self.test_x = rng.normal(size=(n, n_inputs)), rng.normal(size=(n_test, n_inputs))
+        cov = nngp_kernel(self.x, self.x)
+        cov[np.diag_indices(n)] += self.noise_std**2
+        root, white = cholesky(cov.T, True, True, check_finite=False), rng.normal(size=n)
+        self.y = root @ white
+        cross = solve_triangular(
+            root, nngp_kernel(self.test_x, self.x).T, lower=True, check_finite=False
+        )
+        self.mean = white @ cross
+        self.std = np.sqrt((_prior_var(self.test_x) / 4 - np.sum(cross**2, axis=0)).clip(0))
+
+    def score(self, model: Any) -> float:
+        """The mean KL(reference ‖ model) of a fitted model, on its noise-free variance. It may be
+        anything whose `predict(x)` has a `mean` and an `epistemic_var`."""
+        p = model.predict(self.test_x)
+        mean, var = (np.reshape(a, len(self.mean)).astype(float) for a in (p.mean, p.epistemic_var))
+        true, claimed = self.std + STD_FLOOR, np.sqrt(var) + STD_FLOOR
+        squares = (true**2 + (self.mean - mean) ** 2) / claimed**2
+        return float(np.mean(np.log(claimed / true) + (squares - 1) / 2))

@@ -1,0 +1,185 @@
+"""What holds for all five sampled networks."""
+
+import copy
+import multiprocessing
+import pickle
+import signal
+import threading
+import tracemalloc
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import stats
+from support import SAMPLED, assert_close, small_sampled, toy_data
+
+import tagi_cy as tg
+
+pytestmark = pytest.mark.parametrize("kind", SAMPLED)
+X, Y = toy_data(200)
+
+
+def trained(kind, **options):
+    return small_sampled(kind, learning_rate=0.01, **options).fit(X, Y, epochs=3)
+
+
+def test_it_fits_and_its_intervals_cover(kind, dtype):
+    (x, y), (new_x, new_y) = toy_data(2000, noise=0.2), toy_data(2000, noise=0.2, seed=1)
+    p = small_sampled(kind, learning_rate=0.005, dtype=dtype).fit(x, y, None, 25, 32).predict(new_x)
+    low, high = p.interval()
+    assert np.sqrt(np.mean((p.mean - new_y) ** 2)) < 0.27
+    assert 0.92 < np.mean((low < new_y) & (new_y < high)) < 0.995
+
+
+def test_tiny_noise_and_repeated_rows_stay_finite(kind):
+    x, y = np.tile(X[:8], (32, 1)), np.tile(Y[:8], (32, 1))
+    p = (
+        small_sampled(kind, learning_rate=0.01, dtype="float32")
+        .fit(x, y, 1e-6, 300, 256)
+        .predict(x)
+    )
+    assert np.all(np.isfinite(p.std) & (p.std > 0))
+    assert np.sqrt(np.mean((p.mean - y) ** 2)) < 0.3 * y.std()
+
+
+def test_predictions_are_equation_10_over_the_draws(kind):
+    net = trained(kind)
+    values, p = net.sample(X[:6], 40), net.predict(X[:6], samples=40)
+    assert_close(np.array([net.draw(k)(X[:6]) for k in range(len(values))]), values, 1e-12)
+    assert_close(p.mean, values.mean(axis=0), 1e-12)
+    assert_close(p.epistemic_var, values.var(axis=0), 1e-12)
+    assert_close(p.cov[2], np.cov(values[:, 2].T, bias=True) + np.diag(p.noise_var[2]), 1e-12)
+    assert np.all(p.epistemic_var > 0)
+
+
+def test_a_draw_outlives_more_training(kind):
+    net = trained(kind)
+    function = net.draw(3)
+    before = function(X)
+    net.fit(X, Y, epochs=1)
+    np.testing.assert_array_equal(function(X), before)
+
+
+def test_a_row_does_not_depend_on_the_others(kind):
+    net, x = trained(kind), toy_data(6000)[0]
+    whole = net.predict(x)
+    for rows in slice(0, 1), slice(17, 90), slice(5990, None):
+        assert_close(net.predict(x[rows]).std, whole.std[rows], 1e-12)
+    assert net.predict(x[:0]).mean.shape == (0, 2)
+
+
+def test_threads_change_no_bit(kind):
+    x, y = toy_data(300, 600)
+    state = np.random.get_state()[1].copy()  # noqa: NPY002
+    results = [
+        small_sampled(kind, 600, n_threads=count).fit(x, y, None, 2, 100).predict(x).std
+        for count in (1, 2, 7, 64)
+    ]
+    np.testing.assert_array_equal(results[1:], results[:1] * 3)
+    np.testing.assert_array_equal(np.random.get_state()[1], state)  # noqa: NPY002
+
+
+def test_threads_may_share_a_model(kind):
+    net = trained(kind)
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(lambda n: net.predict(X[: 100 + n]).std[:100], range(12)))
+    assert_close(np.array(results), np.array([net.predict(X[:100]).std] * 12), 1e-12)
+
+
+@pytest.mark.parametrize("shape", [(5,), (5, 1), (5, 5)])
+def test_results_have_the_shape_of_y(kind, shape):
+    net = small_sampled(kind, 3, np.prod(shape[1:], dtype=int)).fit(X[:5], np.ones(shape), epochs=1)
+    p = net.predict(X[:5])
+    assert p.mean.shape == p.std.shape == net.draw(0)(X[:5]).shape == shape
+    assert net.predict(X[0]).std.shape == (1, *shape[1:])
+
+
+def test_any_form_of_table_is_read_and_left_alone(kind):
+    whole = np.rint(3 * X)
+    expected = small_sampled(kind).fit(whole, Y, epochs=1).predict(whole).mean
+    frozen = np.asfortranarray(whole)
+    frozen.flags.writeable = False
+    for x in whole.astype(int), whole.tolist(), frozen, np.repeat(whole, 2, 1)[:, ::2]:
+        np.testing.assert_array_equal(
+            small_sampled(kind).fit(x, Y, epochs=1).predict(x).mean, expected
+        )
+    frame = pd.DataFrame(whole, columns=list("abc"))
+    net = small_sampled(kind).fit(frame, Y, epochs=1)
+    np.testing.assert_array_equal(net.predict(frame[list("cab")]).mean, expected)
+
+
+def test_nan_is_named_and_changes_nothing(kind):
+    net, bad = trained(kind), X.copy()
+    before, bad[7, 1] = net.predict(X).std, np.nan
+    for call in lambda: net.fit(bad, Y), lambda: net.predict(bad), lambda: net.jacobian(bad):
+        with pytest.raises(ValueError, match="NaN at row 7, column 1"):
+            call()
+    with pytest.raises(FloatingPointError, match="not finite"):
+        net.fit(1e200 * X, Y)
+    np.testing.assert_array_equal(net.predict(X).std, before)
+    assert net.fit(bad, Y, epochs=1, skip_failed=True).n_skipped == 1
+
+
+def test_bad_settings_are_refused(kind):
+    for settings in {"loss": "l1"}, {"learning_rate": -1}, {"passes": 0}, {"prior_weight": np.nan}:
+        with pytest.raises(ValueError, match=next(iter(settings))):
+            small_sampled(kind, **settings)
+    with pytest.raises(ValueError, match="probabilities"):
+        small_sampled(kind, loss="cross_entropy").fit(X, Y)
+
+
+def test_an_interrupt_leaves_a_usable_model(kind):
+    net, timer = small_sampled(kind), threading.Timer(0.1, signal.raise_signal, [signal.SIGINT])
+    timer.start()
+    with pytest.raises(KeyboardInterrupt):
+        net.fit(np.tile(X, (2000, 1)), np.tile(Y, (2000, 1)), epochs=10**6)
+    assert np.isfinite(net.fit(X, Y, epochs=1).predict(X).std).all()
+
+
+def test_many_rows_need_little_more_memory_than_their_results(kind):
+    net, x = trained(kind), np.zeros((40_000, 3))
+    tracemalloc.start()
+    net.predict(x)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 40e6
+
+
+def go_on(net):
+    return net.fit(X, Y, epochs=2).predict(X).std
+
+
+def test_copies_resume_identically(kind, tmp_path):
+    net = trained(kind, dtype="float32")
+    net.save(tmp_path / "net.tagi")
+    twins = [tg.load(tmp_path / "net.tagi"), pickle.loads(pickle.dumps(net)), copy.deepcopy(net)]
+    assert {repr(twin) for twin in twins} == {repr(net)}
+    results = [go_on(twin) for twin in twins]
+    with multiprocessing.get_context().Pool(1) as pool:
+        results.append(pool.apply_async(go_on, [net]).get(timeout=60))
+    whole = small_sampled(kind, learning_rate=0.01, dtype="float32").fit(X, Y, epochs=5)
+    np.testing.assert_array_equal(results, [whole.predict(X).std] * 4)
+
+
+def test_derivatives_are_those_of_the_samples(kind):
+    net, x = trained(kind), X[:4]
+    slopes = [(net.sample(x + h) - net.sample(x - h)) / 2e-6 for h in 1e-6 * np.eye(3)]
+    result = tg.gradient(net, x)
+    assert_close(result.mean, np.stack(slopes, -1).mean(axis=0), 1e-6)
+    assert_close(result.std, np.stack(slopes, -1).std(axis=0), 1e-6)
+
+
+def test_every_study_accepts_it(kind):
+    x = np.random.default_rng(0).uniform(-1, 1, (1000, 2))
+    net = small_sampled(kind, 2, 1, learning_rate=0.01).fit(x, x @ [2, 1], 0.1, 30, 50)
+    inputs = tg.Inputs([stats.uniform(-1, 2)] * 2)
+    assert tg.propagate(net, inputs, tolerance=0.01).input_var == pytest.approx(5 / 3, 0.1)
+    np.testing.assert_allclose(tg.sobol(net, inputs, tolerance=0.01).first, [0.8, 0.2], atol=0.03)
+    np.testing.assert_allclose(tg.minimize(net, inputs).x, -1, atol=0.01)
+    with warnings.catch_warnings(action="ignore", category=tg.ReliabilityWarning):
+        found = tg.infer_inputs(net, [1.0], inputs, 0.01, fixed={1: 0.0})
+    assert found.mean[0] == pytest.approx(0.5, abs=0.07)
+    assert tg.suggest(net, inputs, 3).shape == (3, 2)
+    assert tg.exceedance(net, inputs, 0).probability == pytest.approx(0.5, abs=0.03)
