@@ -12,7 +12,6 @@ from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 from setuptools.errors import CompileError, LinkError
 
-KERNELS = Path("tagi_cy", "_kernels")
 IS_X86 = sysconfig.get_platform().lower().endswith(("x86_64", "amd64"))
 
 # Neither math flag changes a result: they let sqrt and comparisons vectorise.
@@ -85,7 +84,7 @@ extensions = [
         include_dirs=[numpy.get_include()],
         define_macros=[("NPY_NO_DEPRECATED_API", "NPY_1_7_API_VERSION")],
     )
-    for source in sorted(KERNELS.rglob("*.pyx"))
+    for source in sorted(Path("tagi_cy").rglob("*.pyx"))
     if IS_X86 or not source.stem.startswith("avx")
 ]
 

@@ -28,6 +28,8 @@ class Session:
     quick: bool
     fresh: bool
     data: Path | None
+    images: Path | None
+    networks: list[str] | None
 
     @property
     def seconds(self) -> float:

@@ -10,6 +10,7 @@ import tagi_cy as tg
 
 NAMES = ["training", "quality", "covariance", "latency", "products", "approximation"]
 NAMES += ["accuracy", "regression", "surrogate_speed", "studies"]
+NAMES += ["sampled_speed", "uncertainty", "convolution", "images", "cluster", "exported"]
 
 
 def main() -> None:
@@ -18,12 +19,21 @@ def main() -> None:
     parser.add_argument("--quick", action="store_true", help="finish within five minutes")
     parser.add_argument("--fresh", action="store_true", help="measure finished rows again")
     parser.add_argument("--data", type=Path, help="folder of UCI .npz files")
+    parser.add_argument("--images", type=Path, help="folder of MNIST's or CIFAR-10's files")
+    parser.add_argument("--networks", nargs="+", help="of the image networks (default: all)")
     parser.add_argument("--results", type=Path, default=Path(__file__).parent / "results")
     options = parser.parse_args()
     if unknown := set(options.names) - set(NAMES):
         parser.error(f"no benchmark is named {', '.join(sorted(unknown))}")
     tg.show_config()
-    session = Session(options.results, options.quick, options.fresh, options.data)
+    session = Session(
+        options.results,
+        options.quick,
+        options.fresh,
+        options.data,
+        options.images,
+        options.networks,
+    )
     for name in options.names or NAMES:
         importlib.import_module(name).main(session)
 

@@ -31,10 +31,12 @@ def testbed_widths(method: str, n_inputs: int) -> Widths:
 def build(method: str, widths: Widths, **options: object) -> object:
     layers = dense_layers(widths, tg.ReLU())
     if method == "VariationalNetwork":
+        std = {name: options.pop(name) for name in ("initial_std",) if name in options}
         layers = [
-            tg.VariationalLinear(*pair, mean_activation=tg.ReLU()) for pair in pairwise(widths)
+            tg.VariationalLinear(*pair, mean_activation=tg.ReLU(), **std)
+            for pair in pairwise(widths)
         ]
-        layers[-1] = tg.VariationalLinear(*widths[-2:])
+        layers[-1] = tg.VariationalLinear(*widths[-2:], **std)
     return getattr(tg, method)(layers, **{"dtype": "float32"} | options)
 
 

@@ -67,7 +67,8 @@ def time_jax(widths: Widths, batch: int, seconds: float) -> float:
 
 def time_pytagi(widths: Widths, batch: int, seconds: float) -> float:
     """With its plain ReLU, which is faster than the mixture ReLU that matches our rule."""
-    from peers.cutagi import Peer, dense as pytagi_dense
+    from peers.cutagi import Peer
+    from peers.cutagi import dense as pytagi_dense
 
     x, y, steps = epoch_data(widths, batch, 3e8)
     peer = Peer(pytagi_dense(widths, "ReLU"), batch)

@@ -6,6 +6,7 @@ from tagi_cy._results import Moments, Prediction
 from tagi_cy._runtime import show_config
 from tagi_cy._storage import load
 from tagi_cy._version import __version__
+from tagi_cy.export import export_c
 from tagi_cy.layers import (
     GELU,
     AvgPool2d,
@@ -72,6 +73,7 @@ __all__ = [
     "VariationalNetwork",
     "__version__",
     "exceedance",
+    "export_c",
     "gradient",
     "infer_inputs",
     "load",

@@ -1,5 +1,6 @@
 """A fit's progress in a file, so that the same job, started again, goes on from there."""
 
+import copy
 import hashlib
 import math
 import os
@@ -62,7 +63,7 @@ class Checkpoint:
         return state
 
     def load(self) -> State | None:
-        return self.ranks.gather(self.ranks.together(self._read))[0]
+        return self.ranks.first(self.ranks.together(self._read))
 
     def offer(self, state: Callable[[], State], last: bool = False) -> None:
         def write() -> None:
@@ -71,3 +72,18 @@ class Checkpoint:
                 self.due = time.monotonic() + self.seconds
 
         self.ranks.together(write)
+
+
+class Journal:
+    """For a job that is a fixed sequence of costly steps: those that are on file are not redone."""
+
+    def __init__(self, store: Checkpoint, start: State, entries: list[Any]) -> None:
+        self.store, self.start, self.entries, self.position = store, start, entries, 0
+
+    def step(self, work: Callable[[], Any]) -> Any:
+        """The work's result, which is a tree of plain values and arrays."""
+        if self.position == len(self.entries):
+            self.entries.append(copy.deepcopy(work()))
+            self.store.offer(lambda: self.start | {"journal": self.entries})
+        self.position += 1
+        return copy.deepcopy(self.entries[self.position - 1])

@@ -100,7 +100,8 @@ def compile_plan(
     for index, layer in enumerate(everything):
         values[id(layer)] = dict(layer.arrays)
         if len(layer.arrays) < 2 * len(layer.shapes()):
-            values[id(layer)] = layer.prior(np.random.default_rng([seed, index])) | layer.arrays
+            rng = np.random.default_rng([seed, index])
+            values[id(layer)] = layer.prior(rng, builder.sampled) | layer.arrays
     for layer, group, operation, name, first in builder.bindings:
         offset, strides = operation.layout()[name]
         for key, vector in (f"{group}_mean", plan.mean), (f"{group}_var", plan.var):

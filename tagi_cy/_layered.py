@@ -156,7 +156,7 @@ class LayeredModel(Model):
         self._accept(lesson)
         self._history = np.empty(0)
         if saved:
-            vars(self).update(vars(self._from_state(saved)), _n_threads=self._n_threads)
+            self._become(saved)
         with progress_bar(epochs * runs.n_total, "rows", progress and not ranks.rank) as report:
             lesson = replace(lesson, report=lambda n: report(len(self.history) * runs.n_total + n))
             most = 1 if store or ranks.size > 1 else EPOCHS_A_CALL
@@ -275,6 +275,9 @@ class LayeredModel(Model):
             "n_skipped": self.n_skipped,
             "columns": vars(self._columns),
         }
+
+    def _become(self, state: State) -> None:
+        vars(self).update(vars(self._from_state(state)), _n_threads=self._n_threads)
 
     def _restore(self, state: State) -> Self:
         """What `_state` has here, and the constructor does not take."""

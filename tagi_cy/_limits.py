@@ -4,7 +4,12 @@ import functools
 import math
 import os
 import sys
+import tempfile
 from pathlib import Path
+
+import numpy as np
+
+from tagi_cy._types import Array
 
 CGROUP_ROOT = Path("/sys/fs/cgroup")
 CGROUP_MEMBERSHIP = Path("/proc/self/cgroup")
@@ -67,3 +72,11 @@ def require_memory(size: float, what: str, advice: str) -> None:
             f"{what} would need {size / 1e9:,.1f} GB, but this process can use "
             f"{memory_limit() / 1e9:,.1f} GB. {advice}"
         )
+
+
+def empty_table(rows: int, columns: int) -> Array:
+    """In a temporary file, if a few such tables would not fit in memory."""
+    if 8 * rows * columns < memory_limit() / 8:
+        return np.empty((rows, columns))
+    with tempfile.TemporaryFile() as file:
+        return np.asarray(np.memmap(file, np.float64, "w+", shape=(rows, columns)))

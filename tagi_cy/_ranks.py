@@ -35,6 +35,10 @@ class Ranks:
         """Every rank's value."""
         return [value] if self.comm is None else list(self.comm.allgather(value))
 
+    def first(self, value: T) -> T:
+        """Rank 0's value. Different processors round differently, and must not decide apart."""
+        return value if self.comm is None else self.comm.bcast(value if self.rank == 0 else None)
+
     def stack(self, rows: Array) -> Array:
         return rows if self.comm is None else np.concatenate(self.gather(rows))
 

@@ -16,6 +16,7 @@ from tagi_cy._validation import slabs
 from tagi_cy.layers import Activation, Layer, Linear
 
 REACH = 7.5  # stds
+NODES = 32  # on each side of the kink
 
 
 class Units(NamedTuple):
@@ -58,8 +59,8 @@ def _through_activation(layer: Activation, u: Units) -> Units:
     std = np.sqrt(u.var)
     inverse = np.divide(1, std, out=np.zeros_like(std), where=std > 0)
     kink = np.clip(-u.mean * inverse, -REACH, REACH)[..., None]
-    nodes, weights = np.polynomial.legendre.leggauss(32)
-    halves = np.repeat(np.concatenate([kink + REACH, kink - REACH], axis=-1) / 2, 32, axis=-1)
+    nodes, weights = np.polynomial.legendre.leggauss(NODES)
+    halves = np.repeat(np.concatenate([kink + REACH, kink - REACH], axis=-1) / 2, NODES, axis=-1)
     t = kink - halves * (1 + np.tile(nodes, 2))
     weights = abs(halves) * np.tile(weights, 2) * np.exp(-0.5 * t * t)
     weights /= weights.sum(axis=-1, keepdims=True)

@@ -13,7 +13,7 @@ def noisy(layers, **options):
     net = tg.VariationalNetwork(layers, **options)
     for layer in walk(net.layers):
         if "std_weight" in layer.shapes():
-            layer.std_weight, layer.std_bias = 25 * layer.std_weight, 0.3
+            layer.std_weight, layer.std_bias = 6 * layer.std_weight, 0.3
     return net
 
 

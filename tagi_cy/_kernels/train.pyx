@@ -285,7 +285,8 @@ def train(
     epoch.n_steps = 0
     for i in range(epoch.n_ranks):
         total += epoch.counts[i]
-        epoch.n_steps = max(epoch.n_steps, (epoch.counts[i] - 1) // batch_size + 1)
+        if epoch.counts[i]:
+            epoch.n_steps = max(epoch.n_steps, (epoch.counts[i] - 1) // batch_size + 1)
     cdef Py_ssize_t n = epoch.counts[rank], batch_rows = min(batch_size, n)
     epoch.n_drivers = 1 if exchange is not None else lanes_for(
         n_threads, epoch.n_learners, 30 * plan.work * batch_rows

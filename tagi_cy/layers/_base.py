@@ -30,6 +30,7 @@ class Binding(NamedTuple):
 class Builder:
     """Collects the operations that layers compile to."""
 
+    sampled: bool = False  # whether Adam trains the network
     dropout: float = 0  # the rate after each activation layer
     moments: bool = False  # whether variational layers are to carry moments and draw nothing
     noisy: bool = True  # whether constant stds count
@@ -107,8 +108,8 @@ class Layer(ABC):
         """The shape of each group of parameters; a group has a mean and a variance."""
         return {}
 
-    def prior(self, rng: np.random.Generator) -> dict[str, Array | float]:
-        """Starting values for the arrays that were not assigned."""
+    def prior(self, rng: np.random.Generator, sampled: bool) -> dict[str, Array | float]:
+        """Starting values for the arrays that were not assigned, under TAGI or if `sampled`."""
         return {}
 
     def copy(self) -> Self:

@@ -113,14 +113,19 @@ class Geometry:
         size = self.window.size if self.window else ()
         return {"weight": (self.n_out, self.n_in, *size), "bias": (self.n_out,)}
 
-    def prior(self, rng: np.random.Generator) -> dict[str, Array | float]:
+    def prior(self, rng: np.random.Generator, sampled: bool) -> dict[str, Array | float]:
         """Variances of order 1/inputs keep units of order one, and random means break the
-        symmetry. Wider biases spread the kinks over the inputs' range, which fits better."""
+        symmetry. A dense layer's wider biases spread its kinks over the inputs' range.
+
+        Convolutions come in deep stacks, so their means keep the signal's size through a ReLU,
+        and under TAGI their variances are small enough not to drown it.
+        """
         shape = self.shapes()["weight"]
         var = 1 / math.prod(shape[1:])
+        weights, biases, doubt = (2, 0.3, 2 if sampled else 0.1) if self.window else (0.5, 3, 1)
         return {
-            "weight_mean": rng.normal(0, (var / 2) ** 0.5, shape),
-            "weight_var": var,
-            "bias_mean": rng.normal(0, (3 * var) ** 0.5, self.n_out),
-            "bias_var": 4 * var,
+            "weight_mean": rng.normal(0, (weights * var) ** 0.5, shape),
+            "weight_var": doubt * var,
+            "bias_mean": rng.normal(0, (biases * var) ** 0.5, self.n_out),
+            "bias_var": 4 * doubt * var,
         }

@@ -104,7 +104,7 @@ class BatchNorm(Layer):
     def shapes(self) -> dict[str, tuple[int, ...]]:
         return dict.fromkeys(("weight", "bias", "centre", "spread"), (self._channels,))
 
-    def prior(self, rng: np.random.Generator) -> dict[str, Array | float]:
+    def prior(self, rng: np.random.Generator, sampled: bool) -> dict[str, Array | float]:
         starts = {"weight": (1, 0.01), "bias": (0, 0.01), "centre": (0, 0), "spread": (1, 0)}
         return {
             f"{group}_{moment}": value

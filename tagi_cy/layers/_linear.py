@@ -28,8 +28,8 @@ class Weighted(Layer):
     def shapes(self) -> dict[str, tuple[int, ...]]:
         return self.geometry.shapes()
 
-    def prior(self, rng: np.random.Generator) -> dict[str, Array | float]:
-        return self.geometry.prior(rng)
+    def prior(self, rng: np.random.Generator, sampled: bool) -> dict[str, Array | float]:
+        return self.geometry.prior(rng, sampled)
 
 
 class Affine(Weighted):

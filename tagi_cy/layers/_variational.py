@@ -14,14 +14,13 @@ from tagi_cy.layers._base import Binding, Builder, Layer, Parameter, Shape
 from tagi_cy.layers._geometry import Geometry, Pair, Window
 from tagi_cy.layers._linear import Conv2d, Linear, Weighted
 
-FIRST_STD = 0.05
-
 
 class Variational(Weighted):
     """output_activation(mean_activation(L(x)) + std_activation(L′(x)) · ε), for standard normal ε.
 
     L has `weight` and `bias`, and L′ `std_weight` and `std_bias`. An activation of None is the
-    identity. A number for `std` takes the place of L′ (equation 13).
+    identity. L′ starts at `initial_std` times the size of L. A number for `std` takes its
+    place (equation 13).
     """
 
     weight = Parameter("weight_mean")
@@ -30,7 +29,11 @@ class Variational(Weighted):
     std_bias = Parameter("std_bias_mean")
 
     def __init__(
-        self, geometry: Geometry, activations: tuple[Activation | None, ...], std: float | None
+        self,
+        geometry: Geometry,
+        activations: tuple[Activation | None, ...],
+        std: float | None,
+        initial_std: float,
     ) -> None:
         super().__init__(geometry)
         names = "mean_activation", "std_activation", "output_activation"
@@ -39,6 +42,7 @@ class Variational(Weighted):
             for name, given in zip(names, activations, strict=True)
         }
         self._std = None if std is None else real_number(std, "std", least=0)
+        self._initial_std = real_number(initial_std, "initial_std", least=1e-12)
         if std is not None and self._activations["std_activation"]:
             raise ValueError("A layer with a constant std takes no std_activation.")
 
@@ -48,19 +52,27 @@ class Variational(Weighted):
         return self._std
 
     def settings(self) -> State:
-        return super().settings() | self._activations | {"std": self._std}
+        return (
+            super().settings()
+            | self._activations
+            | {"std": self._std, "initial_std": self._initial_std}
+        )
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
         shapes = super().shapes()
         return shapes | {f"std_{name}": shapes[name] for name in shapes if self._std is None}
 
-    def prior(self, rng: np.random.Generator) -> dict[str, Array | float]:
-        """The stds start small and nearly constant. A softplus or sigmoid gets there from below."""
-        values, other = super().prior(rng), super().prior(rng)
+    def prior(self, rng: np.random.Generator, sampled: bool) -> dict[str, Array | float]:
+        """A softplus or sigmoid gives a small std from below zero."""
+        values, other, size = (
+            super().prior(rng, sampled),
+            super().prior(rng, sampled),
+            self._initial_std,
+        )
         activation = self._activations["std_activation"]
         logarithmic = activation is not None and activation.family in ("softplus", "sigmoid")
-        other["bias_mean"] = math.log(FIRST_STD) if logarithmic else FIRST_STD
-        other["weight_mean"] *= FIRST_STD / 2
+        other["bias_mean"] = math.log(size) if logarithmic else other["bias_mean"] * size
+        other["weight_mean"] *= size
         return values | {f"std_{name}": other[name] for name in other if self._std is None}
 
     def at_mean(self) -> list[Layer]:
@@ -116,9 +128,10 @@ class VariationalLinear(Variational):
         std_activation: Activation | None = None,
         output_activation: Activation | None = None,
         std: float | None = None,
+        initial_std: float = 0.1,
     ) -> None:
         activations = mean_activation, std_activation, output_activation
-        super().__init__(Geometry.dense(n_inputs, n_outputs), activations, std)
+        super().__init__(Geometry.dense(n_inputs, n_outputs), activations, std, initial_std)
 
 
 @final
@@ -137,6 +150,9 @@ class VariationalConv2d(Variational):
         std_activation: Activation | None = None,
         output_activation: Activation | None = None,
         std: float | None = None,
+        initial_std: float = 0.1,
     ) -> None:
         geometry = Geometry.conv(in_channels, out_channels, Window.of(kernel_size, stride, padding))
-        super().__init__(geometry, (mean_activation, std_activation, output_activation), std)
+        super().__init__(
+            geometry, (mean_activation, std_activation, output_activation), std, initial_std
+        )

@@ -11,7 +11,7 @@ from tagi_cy._network import at_means
 from tagi_cy._types import State
 from tagi_cy.layers import Activation, Layer
 from tagi_cy.layers._base import walk
-from tagi_cy.sampled.network import SAMPLES, Options, SampledNetwork
+from tagi_cy.sampled.network import SAMPLES, WEAK_PRIOR, Options, SampledNetwork
 from tagi_cy.sampled.parameters import Method
 
 
@@ -23,7 +23,7 @@ class BayesByBackprop(SampledNetwork):
     """
 
     def __init__(
-        self, layers: Iterable[Layer], *, initial_std: float = 0.1, **options: Unpack[Options]
+        self, layers: Iterable[Layer], *, initial_std: float = 0.5, **options: Unpack[Options]
     ) -> None:
         self._initial_std = check.real_number(initial_std, "initial_std", least=1e-12)
         super().__init__(layers, Method("gaussian", planes=2), **options)
@@ -41,6 +41,8 @@ class BayesByBackprop(SampledNetwork):
 class MCDropout(SampledNetwork):
     """Drops units at that `rate` after each activation layer, in prediction too (Gal and
     Ghahramani, 2016)."""
+
+    _usual_prior_weight = WEAK_PRIOR
 
     def __init__(
         self, layers: Iterable[Layer], *, rate: float = 0.05, **options: Unpack[Options]
@@ -110,7 +112,7 @@ class Hypermodel(SampledNetwork):
         layers: Iterable[Layer],
         *,
         index_size: int = 20,
-        prior_scale: float = 3.0,
+        prior_scale: float = 1.0,
         perturbation: float = 1.0,
         **options: Unpack[Options],
     ) -> None:

@@ -25,6 +25,7 @@ from tagi_cy.sampled.parameters import Method, Parameters
 
 Loss = Literal["gaussian", "squared", "cross_entropy"]
 SAMPLES = 100
+WEAK_PRIOR = 0.001  # its weight, where the whole of it would cost accuracy or all the spread
 SLAB = 2**20  # outputs that are held at a time
 
 
@@ -44,7 +45,7 @@ class SampledNetwork(LayeredModel):
     the cost of the prior, whose variances are the layers'. `loss` and these may be changed between
     fits. Like `Network`, it suits inputs and outputs of order one."""
 
-    _usual_prior_weight = 0.1
+    _usual_prior_weight = 1.0
     _usual_passes = 1
 
     def __init__(
@@ -74,7 +75,7 @@ class SampledNetwork(LayeredModel):
             self._shape,
             self._dtype,
             seed,
-            builder=Builder(dropout=method.dropout),
+            builder=Builder(sampled=True, dropout=method.dropout),
             n_planes=method.members * method.planes,
         )
         self._parameters = Parameters(self._layers, self._plan, self._dtype, method)
@@ -91,7 +92,8 @@ class SampledNetwork(LayeredModel):
         check.one_of(self.loss, "loss", ("gaussian", "squared", "cross_entropy"))
         needless = self._method.averages_passes and self.loss != "gaussian"
         passes = (1 if needless else self._usual_passes) if self.passes is None else self.passes
-        weight = self._usual_prior_weight if self.prior_weight is None else self.prior_weight
+        usual = self._usual_prior_weight if self.loss == "gaussian" else WEAK_PRIOR
+        weight = usual if self.prior_weight is None else self.prior_weight
         return (
             self.loss,
             check.whole_number(passes, "passes", most=256),

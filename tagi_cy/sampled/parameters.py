@@ -67,7 +67,7 @@ class Parameters:
         views, rng = views_of(self.layers, self.plan, planes), np.random.default_rng(seed)
         for plane in range(len(planes)):
             for index, layer in enumerate(walk(self.layers)):
-                values = layer.prior(rng)
+                values = layer.prior(rng, True)
                 for group in layer.shapes():
                     value, own = values[f"{group}_mean"], layer.arrays[f"{group}_mean"]
                     trained = layer.arrays[f"{group}_var"] > 0

@@ -17,7 +17,7 @@ from tagi_cy._results import Moments, Prediction
 from tagi_cy._types import RULES, Array, State
 from tagi_cy.layers import Layer, Residual, Variational
 from tagi_cy.layers._base import Builder, walk
-from tagi_cy.sampled.network import SAMPLES, Options, SampledNetwork
+from tagi_cy.sampled.network import SAMPLES, WEAK_PRIOR, Options, SampledNetwork
 from tagi_cy.sampled.parameters import Method
 
 
@@ -40,6 +40,7 @@ class VariationalNetwork(SampledNetwork):
     """
 
     _usual_passes = 8
+    _usual_prior_weight = WEAK_PRIOR
 
     def __init__(self, layers: Iterable[Layer], **options: Unpack[Options]) -> None:
         super().__init__(layers, Method(averages_passes=True), **options)
@@ -67,7 +68,8 @@ class VariationalNetwork(SampledNetwork):
         """A float64 twin that carries moments, with today's weights and no doubt about them."""
         with self._twins_lock:
             if noisy not in self._twins:
-                layers, builder = [layer.copy() for layer in self._layers], Builder(0, True, noisy)
+                layers = [layer.copy() for layer in self._layers]
+                builder = Builder(moments=True, noisy=noisy)
                 plan = compile_plan(layers, self._shape, check.FLOATS[0], builder=builder)
                 plan.var[:] = 0
                 self._twins[noisy] = layers, plan

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from tagi_cy._model import Model
+from tagi_cy._points import normal_points, sobol_engine
 from tagi_cy._types import Array
 from tagi_cy.studies._checks import Study, position
-from tagi_cy.studies._inputs import Inputs, normal_points, sobol_engine
+from tagi_cy.studies._inputs import Inputs
 from tagi_cy.studies._sampling import REPLICATES, error_of
 
 CHAIN = 8  # each level keeps one point in this many, and grows a chain of that length from it

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from tagi_cy import _validation as check
+from tagi_cy._points import normal_points, sobol_engine, square_root
 from tagi_cy._propagation import read_covariance
 from tagi_cy._types import Array, Names
 
@@ -53,24 +54,6 @@ class _Marginal:
         if self.affine:
             return (value - self.affine[0]) / (self.affine[1] or np.inf)
         return float(np.clip(ndtri(self.cdf(value)), -8, 8))
-
-
-def square_root(cov: Array) -> Array:
-    """The symmetric root, which exists for singular matrices too."""
-    values, vectors = np.linalg.eigh(cov)
-    return np.asarray(vectors * np.sqrt(values.clip(0)) @ vectors.T)
-
-
-def normal_points(engine: Any, n: int) -> Array:
-    from scipy.special import ndtri
-
-    return np.asarray(ndtri(engine.random(n).clip(1e-12, 1 - 1e-12)))
-
-
-def sobol_engine(width: int, seed: Any) -> Any:
-    from scipy.stats import qmc
-
-    return qmc.Sobol(width, seed=np.random.default_rng(seed))
 
 
 @final

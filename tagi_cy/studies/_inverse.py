@@ -9,9 +9,10 @@ from numpy.typing import ArrayLike
 
 from tagi_cy import _validation as check
 from tagi_cy._model import Model
+from tagi_cy._points import normal_points, sobol_engine, square_root, white_points
 from tagi_cy._types import Array
 from tagi_cy.studies._checks import Study, position, table
-from tagi_cy.studies._inputs import Inputs, normal_points, sobol_engine, square_root
+from tagi_cy.studies._inputs import Inputs
 
 RESTARTS = 6
 MOST_ITERATIONS = 100
@@ -46,13 +47,6 @@ class _Belief:
     cost: float  # −2 log evidence, up to a constant
     misfit: float
     converged: bool
-
-
-def _white_points(width: int, seed: int) -> Array:
-    """Points whose mean is exactly zero and whose covariance is exactly the identity."""
-    half = normal_points(sobol_engine(width, seed), max(128, 1 << (2 * width).bit_length()))
-    points = np.vstack([half, -half])
-    return np.asarray(points @ np.linalg.inv(square_root(points.T @ points / len(points))))
 
 
 def _condition(
@@ -134,7 +128,7 @@ def infer_inputs(
 
     # Start from likely points that come near the target and lie apart.
     costs = np.sum(values**2 / (noise(u[0] * 0) + 0.01 * spread), axis=1) + np.sum(u**2, axis=1)
-    beliefs, points = [], _white_points(len(prior), seed)
+    beliefs, points = [], white_points(len(prior), 128, seed)
     for _ in range(RESTARTS):
         start = u[costs.argmin()]
         beliefs.append(_condition(residual, noise, start, points))

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from tagi_cy._model import Model
+from tagi_cy._points import sobol_engine
 from tagi_cy._types import Array
 from tagi_cy.studies._checks import Study, position, table
-from tagi_cy.studies._inputs import Inputs, sobol_engine
+from tagi_cy.studies._inputs import Inputs
 
 RESTARTS = 8
 MOST_ITERATIONS = 100

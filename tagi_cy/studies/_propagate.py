@@ -9,10 +9,11 @@ from numpy.typing import ArrayLike
 from tagi_cy import _validation as check
 from tagi_cy._limits import require_memory
 from tagi_cy._model import Model
+from tagi_cy._points import normal_points, sobol_engine, square_root
 from tagi_cy._types import Array
 from tagi_cy.studies._checks import Study, table
 from tagi_cy.studies._closed_form import exact_network
-from tagi_cy.studies._inputs import Inputs, normal_points, sobol_engine, square_root
+from tagi_cy.studies._inputs import Inputs
 from tagi_cy.studies._sampling import check_tolerance, error_of, refine
 
 MOST_POINTS = 2**23

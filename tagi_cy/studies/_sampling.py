@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 import numpy as np
 
+from tagi_cy._points import normal_points, sobol_engine
 from tagi_cy._types import Array
-from tagi_cy.studies._inputs import normal_points, sobol_engine
 
 REPLICATES = 8  # independent scramblings, whose scatter gives the error
 STUDENT = 2.36  # the 95% point for that many

@@ -9,13 +9,14 @@ import numpy as np
 
 from tagi_cy._model import Model
 from tagi_cy._network import Network
+from tagi_cy._points import normal_points, sobol_engine
 from tagi_cy._runtime import serial_blas
 from tagi_cy._types import Array
 from tagi_cy.layers import Linear
 from tagi_cy.studies._chaos import POINTS, Chaos
 from tagi_cy.studies._checks import Study, table
 from tagi_cy.studies._closed_form import exact_network
-from tagi_cy.studies._inputs import Inputs, normal_points, sobol_engine
+from tagi_cy.studies._inputs import Inputs
 from tagi_cy.studies._sampling import REPLICATES, check_tolerance, error_of, refine
 
 MOST_EVALUATIONS = 2**24

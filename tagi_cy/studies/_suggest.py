@@ -7,10 +7,11 @@ import numpy as np
 
 from tagi_cy import _validation as check
 from tagi_cy._model import Model
+from tagi_cy._points import sobol_engine
 from tagi_cy._types import Array
 from tagi_cy.studies._checks import Study, position
 from tagi_cy.studies._exceedance import signed_margin, subset_simulation
-from tagi_cy.studies._inputs import Inputs, sobol_engine
+from tagi_cy.studies._inputs import Inputs
 
 DRAWS = 32
 MOST_RUNS = 2000

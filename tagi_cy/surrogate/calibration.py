@@ -53,6 +53,15 @@ def _scale_epistemic(squares: Array, var: Array, noise: Array) -> Array:
     return np.asarray(scales[np.argmin(costs, axis=0)])
 
 
+def _least_scale(rows: Data, var: Array) -> Array:
+    """Under known noise a fit may explain nothing, and then has no doubt. But n residuals cannot
+    tell a variance of noise/√(2n) from none, and even a plane would leave noise · inputs/n."""
+    assert rows.noise is not None
+    n, n_inputs = rows.x.shape
+    noise = 1 / np.mean(1 / (rows.noise + TINY), axis=0)
+    return np.asarray(noise * min((2 * n) ** -0.5, (n_inputs + 1) / n) / var.mean(axis=0))
+
+
 def _replicate_noise(rows: Data, shape: Array) -> Array:
     """The noise level that repeated inputs show, whatever the model; NaN if there are too few
     to speak for all rows. A row that repeats its output too is a copy, and does not count."""
@@ -71,7 +80,7 @@ def calibrate(
     """The calibration, and the variances that it gives the held-out `rows`."""
     squares, var = (rows.y - held.mean) ** 2, held.var + TINY
     if rows.noise is not None:
-        scale = _scale_epistemic(squares, var, rows.noise)
+        scale = np.maximum(_scale_epistemic(squares, var, rows.noise), _least_scale(rows, var))
         return Calibration(scale, rows.noise.mean(axis=0), None), scale * var + rows.noise
     shape, values = found or (None, np.ones(1))
     scale = _scale_total(squares, var + (held.noise + TINY) * values)

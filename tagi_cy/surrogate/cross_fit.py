@@ -123,7 +123,7 @@ class CrossFit:
             members = advance(members, training, count, self.job, self.least_noise)
             done += count
             self.job.report(0.9 * done / limit)
-            score = np.log(self._errors(members)).mean()
+            score = self.job.helpers.first(np.log(self._errors(members)).mean())
             lowest = min(lowest, score)
             if score < lowest + chance:
                 close = members, done
@@ -148,7 +148,7 @@ class CrossFit:
         errors = self._errors(self.members)
         # Where members overfit, a small leave-one-out error is a sign of just that.
         weights = errors**-0.5 if self.overfits else (errors * left_out) ** -0.75
-        self.weights = weights / weights.sum()
+        self.weights = self.job.helpers.first(weights / weights.sum())
 
         noise = np.array([member.noise for member in self.members])
         scores = error / np.sqrt(var + noise[:, None] / self.rows.weight**2)

@@ -28,19 +28,29 @@ from tagi_cy.surrogate.posterior import (
 from tagi_cy.surrogate.settings import Settings
 
 P = TypeVar("P", bound=Posterior)
+FEW = 2500  # rows
 
 
-def _batch_size(n: int) -> int:
-    return int(np.clip(n // 100, 16, 64))
+def _count(data: Data, job: Job) -> int:
+    return int(job.shards.total(len(data.x)))
 
 
-def _train(network: Network, data: Data, epochs: int) -> None:
+def _train(network: Network, data: Data, epochs: int, job: Job) -> None:
     std = np.sqrt(data.noise + 1e-6) if data.known and data.noise is not None else None
-    network.fit(data.x, data.y, std, epochs, _batch_size(len(data.x)), progress=False)
+    batch_size = max(int(np.clip(_count(data, job) // 100, 16, 64)) // job.shards.size, 4)
+
+    def fit() -> Network:
+        comm = job.shards.comm
+        return network.fit(data.x, data.y, std, epochs, batch_size, progress=False, comm=comm)
+
+    if job.journal is None:
+        fit()
+    else:
+        network._become(job.step(lambda: fit()._state()))
 
 
 def _new_network(data: Data, job: Job) -> Network:
-    (n, n_inputs), settings = data.x.shape, job.settings
+    n, n_inputs, settings = _count(data, job), data.x.shape[1], job.settings
     hidden = settings.hidden or (
         (64, 64) if n < 5000 else (128, 128) if n < 20_000 else (128, 128, 128)
     )
@@ -56,17 +66,18 @@ def _train_until_best(data: Data, held: Data, job: Job) -> tuple[Network, int]:
     """The latest network whose held-out error is within chance of the least, and its epochs.
     Each look at that error is a quarter further on than the last."""
     network, fixed = _new_network(data, job), job.settings.iterations
-    limit = fixed or int(np.clip(2_000_000 // len(data.x), 3, 300))
-    precisions, chance = held.precisions(data.noise_levels()), 1 / np.sqrt(len(held.x))
+    n, n_held = _count(data, job), _count(held, job)
+    limit = fixed or int(np.clip(2_000_000 // n, 3, 300))
+    precisions, chance = held.precisions(data.noise_levels(job.shards)), 1 / np.sqrt(n_held)
     best, lowest, done = (network, 0), np.inf, 0
     while done < min(limit, fixed or 2 * best[1] + 8):
         # Before a few hundred steps, the parameters still follow the latest batch.
-        epochs = min(1 + done // 4 if done else 1 + 4000 // max(len(data.x), 16), limit - done)
-        _train(network, data, epochs)
+        epochs = min(1 + done // 4 if done else 1 + 4000 // max(n, 16), limit - done)
+        _train(network, data, epochs, job)
         done += epochs
         job.report(done / limit)
         squares = (network.predict(held.x).mean - held.y) ** 2 * precisions
-        error = np.log(squares.mean(axis=0) + TINY).mean()
+        error = job.shards.first(np.log(job.shards.total(squares.sum(0)) / n_held + TINY).mean())
         lowest = min(lowest, error)
         if error < lowest + chance or fixed:
             best = copy.deepcopy(network), done
@@ -81,12 +92,12 @@ def cross_fit(
     Few rows are all held out, a fifth at a time. Of many, one share is enough, and the network
     that was trained on the others then takes them in.
     """
-    n, rng = len(data.x), np.random.default_rng(job.seed)
-    few = n < 2500
+    n, rng = _count(data, job), np.random.default_rng(job.seed)
+    few = n < FEW
     folds = deal_folds(data.x, 5 if few else max(10, n // 20_000), rng)[: None if few else 1]
     parts, epochs = [], []
     for index, fold in enumerate(folds):
-        training = data[all_but(fold, n)]
+        training = data[all_but(fold, len(data.x))]
         network, best = _train_until_best(training, data[fold], job.stage(index, len(folds) + few))
         posterior, noise = build(network, training)
         parts.append(posterior.moments(data.x[fold]))
@@ -94,7 +105,7 @@ def cross_fit(
     mean, var = (np.concatenate(arrays) for arrays in zip(*parts, strict=True))
     if few:
         network = _new_network(data, job)
-    _train(network, data, int(np.median(epochs)) if few else 1 + epochs[0] // 5)
+    _train(network, data, int(np.median(epochs)) if few else 1 + epochs[0] // 5, job)
     return network, HeldOut(np.concatenate(folds), mean, var, noise)
 
 
@@ -124,7 +135,7 @@ class DiagonalPosterior(Posterior):
 
     @classmethod
     def of(cls, network: Network, data: Data) -> tuple[Self, Array]:
-        noise = network.predict(data.x[:1]).noise_var[0].astype(float)
+        noise = network.predict(np.zeros((1, network.n_inputs))).noise_var[0].astype(float)
         return cls(serial(network), noise), noise
 
     @classmethod
@@ -137,7 +148,9 @@ class DiagonalPosterior(Posterior):
         network = Network(self.network.layers, n_threads=job.n_threads)
         noise = np.ones(1) if data.noise is None else data.noise
         noise = noise if data.known else noise * self.noise
-        _train(network, Data(data.x, data.y, np.broadcast_to(noise, data.y.shape), known=True), 1)
+        _train(
+            network, Data(data.x, data.y, np.broadcast_to(noise, data.y.shape), known=True), 1, job
+        )
         return replace(self, network=serial(network))
 
     def moments(self, x: Array) -> tuple[Array, Array]:

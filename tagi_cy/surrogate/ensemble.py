@@ -1,7 +1,9 @@
 """One output's weighted members, and the loop that improves them side by side."""
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -23,13 +25,18 @@ def advance(
     n, size = len(rows[0].y), len(members[0].theta)
     stride = 3 * max(1, int(4e9 / (n * size * min(size, n))))
     learns_prior = job.settings.prior_scale is None
+
+    def improve(task: tuple[Member, Rows, int]) -> dict[str, Any]:
+        member = task[0].improved(*task[1:], least_noise, learns_prior)
+        return {name: value for name, value in vars(member).items() if name != "architecture"}
+
+    def on_threads(tasks: Sequence[Any]) -> list[dict[str, Any]]:
+        return parallel_map(improve, tasks, job.n_threads)
+
     for done in range(0, steps, stride):
         tasks = [(*pair, min(stride, steps - done)) for pair in zip(members, rows, strict=True)]
-        members = parallel_map(
-            lambda task: task[0].improved(*task[1:], least_noise, learns_prior),
-            tasks,
-            job.n_threads,
-        )
+        results = job.step(functools.partial(job.helpers.spread, on_threads, tasks))
+        members = [replace(m, **fields) for m, fields in zip(members, results, strict=True)]
     return list(members)
 
 

@@ -1,7 +1,7 @@
 """A calibrated posterior between the user's units: what a fit produces."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -9,12 +9,13 @@ import numpy as np
 from tagi_cy import _validation as check
 from tagi_cy._kernels.linearise import warp
 from tagi_cy._model import Layerwise
+from tagi_cy._ranks import ALONE
 from tagi_cy._runs import Columns
 from tagi_cy._runtime import map_rows, serial_blas
 from tagi_cy._types import Array, State
 from tagi_cy.layers import Activation
 from tagi_cy.surrogate.calibration import Calibration, calibrate
-from tagi_cy.surrogate.diagonal import DiagonalPosterior
+from tagi_cy.surrogate.diagonal import FEW, DiagonalPosterior
 from tagi_cy.surrogate.full import FullPosterior, Recipe
 from tagi_cy.surrogate.last_layer import LastLayerPosterior
 from tagi_cy.surrogate.layerwise import between, fixed_network
@@ -31,10 +32,10 @@ POSTERIORS: dict[str, type[Posterior]] = {
 RowFunction = Callable[[Array], tuple[Array, ...]]
 
 
-def _choose_posterior(data: Data, settings: Settings) -> str:
+def _choose_posterior(n: int, data: Data, settings: Settings) -> str:
     if settings.posterior != "auto":
         return settings.posterior
-    (n, n_inputs), n_outputs = data.x.shape, data.y.shape[1]
+    n_inputs, n_outputs = data.x.shape[1], data.y.shape[1]
     # Each output has its own members, whose steps cost at least this much in overhead.
     work = n_outputs * max(Recipe.choose(n, n_inputs, settings).work, 2e10)
     affordable = n <= 20_000 and n_inputs <= 100 and work <= 4e12
@@ -55,21 +56,22 @@ class Fitted:
     def of(
         cls, data: Data, inputs: Scaling, outputs: Scaling, columns: Columns, job: Job
     ) -> "Fitted":
-        found = None
+        n, found = int(job.shards.total(len(data.x))), None
+        name = _choose_posterior(n, data, job.settings)
+        if name == "full" or n < FEW:
+            data, job = data.joined(job.shards), replace(job, shards=ALONE, helpers=job.shards)
 
         def reweigh(held: HeldOut) -> Data:
             nonlocal found
-            held = held.thinned()
-            found = find_noise_shape(data[held.rows], held, job)
+            found = find_noise_shape(*held.thinned(data, job.shards), job)
             return found[0].weigh(data) if found else data
 
-        posterior, held = POSTERIORS[_choose_posterior(data, job.settings)].fit(data, job, reweigh)
-        held = held.thinned()
-        rows = data[held.rows]
+        posterior, held = POSTERIORS[name].fit(data, job, reweigh)
+        rows, held = held.thinned(data, job.shards)
         calibration, var = calibrate(rows, held, found)
         y, mean, var = outputs.restore(rows.y), outputs.restore(held.mean), var * outputs.scale**2
         scores = Validation.of(y, mean, var, columns.flat, columns.output_names)
-        return cls(inputs, outputs, posterior, calibration, scores, data.known, len(data.x))
+        return cls(inputs, outputs, posterior, calibration, scores, data.known, n)
 
     def over_rows(
         self, function: RowFunction, x: Any, columns: Columns, n_threads: int | None

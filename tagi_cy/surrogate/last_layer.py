@@ -5,6 +5,7 @@ has independent weights along Q, of precision λ/σ² + α. So one decomposition
 that weigh the rows alike, and the rows enter only through sums.
 """
 
+import functools
 from dataclasses import dataclass
 from typing import Self, final
 
@@ -105,11 +106,12 @@ class LastLayerPosterior(Posterior):
 
     @classmethod
     def fit(cls, data: Data, job: Job, reweigh: Reweigh) -> tuple[Self, HeldOut]:
-        levels = data.noise_levels()
+        levels = data.noise_levels(job.shards)
 
         def build(network: Network, rows: Data) -> tuple[Self, Array]:
             features = Features(network)
-            sums = Sums.of(features, rows, levels, job.n_threads)
+            own = job.shards.together(lambda: Sums.of(features, rows, levels, job.n_threads))
+            sums = functools.reduce(Sums.__add__, job.shards.gather(own))
             return cls.solve(features, sums, levels, rows.known, job.settings)
 
         network, held = cross_fit(data, job, build)

@@ -8,13 +8,17 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from tagi_cy import _validation as check
+from tagi_cy._checkpoint import Checkpoint, Journal, PathLike, fingerprint
 from tagi_cy._model import Layerwise, Model
 from tagi_cy._progress import progress_bar
-from tagi_cy._results import Prediction
+from tagi_cy._propagation import read_gaussian
+from tagi_cy._ranks import Ranks
+from tagi_cy._results import Moments, Prediction
 from tagi_cy._runs import Columns, Runs, read_runs
 from tagi_cy._runtime import serial_blas
 from tagi_cy._types import Array, State
 from tagi_cy.layers import GELU, Activation
+from tagi_cy.surrogate.cubature import cubature
 from tagi_cy.surrogate.fitted import Fitted
 from tagi_cy.surrogate.posterior import Data, Job
 from tagi_cy.surrogate.scaling import Scaling
@@ -114,25 +118,46 @@ class Surrogate(Model):
         *,
         skip_failed: bool = False,
         progress: bool = True,
+        comm: Any = None,
+        checkpoint: PathLike | None = None,
+        checkpoint_seconds: float = 60,
     ) -> Self:
         """Start afresh from the runs x (n, X) and y (n, Y) or (n,), in any units.
 
         `noise_std` is one number, or one for each output, row or entry; None learns it.
         `skip_failed` leaves out the rows with NaN or infinity and counts them in `n_skipped`.
+
+        With an mpi4py `comm`, each rank passes its own rows and gets the same model. A `checkpoint`
+        file is written about every `checkpoint_seconds`, and the same call resumes from it.
         """
-        runs, settings = read_runs(x, y, noise_std, skip_failed, Columns()), self._settings
-        if runs.n_used < 2:
+        ranks, settings = Ranks(comm), self._settings
+        runs = read_runs(x, y, noise_std, skip_failed, Columns(), ranks=ranks)
+        start = self._state() | {"fitted": None, "columns": vars(Columns()), "n_skipped": 0}
+        ranks.agree((fingerprint(start), checkpoint is None), "their settings, by fingerprint")
+        if runs.n_total < 2:
             raise ValueError("A surrogate needs at least two runs to tell how wrong it is.")
         if noise_std is not None and settings.heteroscedastic:
             raise ValueError("heteroscedastic=True learns the noise: leave out noise_std.")
-        inputs = Scaling.choose(runs.used(runs.x), settings.x_scaling, "x_scaling")
-        outputs = Scaling.choose(runs.used(runs.y), settings.y_scaling, "y_scaling")
-        with progress_bar(100, "%", progress) as report, serial_blas:
-            job = Job(settings, self.seed, self.n_threads, lambda done: report(int(100 * done)))
-            result = Fitted.of(
-                _standardise(runs, inputs, outputs), inputs, outputs, runs.columns, job
-            )
+        journal = None
+        if checkpoint is not None:
+            task = start, runs.x, runs.y, runs.noise_std, runs.rows
+            store = Checkpoint(checkpoint, checkpoint_seconds, "Surrogate", task, ranks)
+            saved = store.load() or {}
+            if saved.get("fitted"):
+                self._commit(Fitted.from_state(saved["fitted"], settings), runs)
+                return self
+            journal = Journal(store, start, saved.get("journal", []))
+        inputs = Scaling.choose(runs.used(runs.x), settings.x_scaling, "x_scaling", ranks)
+        outputs = Scaling.choose(runs.used(runs.y), settings.y_scaling, "y_scaling", ranks)
+        with progress_bar(100, "%", progress and not ranks.rank) as report, serial_blas:
+            threads, data = ranks.threads(self.n_threads), _standardise(runs, inputs, outputs)
+            job = Job(settings, self.seed, threads, lambda done: report(int(100 * done)), ranks)
+            result = Fitted.of(data, inputs, outputs, runs.columns, replace(job, journal=journal))
+        if ranks.size > 1:
+            result = Fitted.from_state(ranks.first(result.state()), settings)
         self._commit(result, runs)
+        if journal:
+            journal.store.offer(self._state, last=True)
         return self
 
     def _commit(self, result: Fitted, runs: Runs) -> None:
@@ -194,6 +219,16 @@ class Surrogate(Model):
 
     def jacobian_var(self, x: ArrayLike) -> Array:
         return self._over_rows(self._fitted.jacobian_var, x)[0]
+
+    def propagate(
+        self, mean: ArrayLike, cov: ArrayLike | None = None, *, std: ArrayLike | None = None
+    ) -> Moments:
+        """The noise-free output's moments for Gaussian inputs, given as to `Network.propagate`.
+
+        They come from a fixed set of points, as in the exported C. `tagi_cy.propagate` takes any
+        distribution, and refines to a tolerance.
+        """
+        return cubature(self, read_gaussian(mean, cov, std, self.n_inputs, self.input_names))
 
     def layerwise(self) -> Layerwise:
         return self._fitted.layerwise(self._settings.activation)

@@ -3,17 +3,28 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
+from tagi_cy._checkpoint import Journal
+from tagi_cy._limits import empty_table
 from tagi_cy._network import Network
+from tagi_cy._ranks import ALONE, Ranks
 from tagi_cy._types import Array, Indices, State
+from tagi_cy._validation import slabs
 from tagi_cy.surrogate.settings import Settings
 
 LEAST_NOISE = 1e-11  # variance
 TINY = 1e-14  # a variance below the rounding of the training data
 MOST_RESIDUALS = 2_000_000  # more add time to the calibration, and nothing else
+
+
+def _take(table: Array, rows: Indices) -> Array:
+    result = empty_table(len(rows), table.shape[1])
+    for part in slabs(*result.shape):
+        result[part] = table[rows[part]]
+    return result
 
 
 @dataclass(frozen=True)
@@ -24,16 +35,22 @@ class Data:
     known: bool  # whether they are the variances themselves
 
     def __getitem__(self, rows: Indices) -> "Data":
-        noise = None if self.noise is None else self.noise[rows]
-        return Data(self.x[rows], self.y[rows], noise, self.known)
+        noise = None if self.noise is None else _take(self.noise, rows)
+        return Data(_take(self.x, rows), _take(self.y, rows), noise, self.known)
 
-    def noise_levels(self) -> Array:
+    def joined(self, ranks: Ranks) -> "Data":
+        """The rows of all ranks."""
+        noise = None if self.noise is None else ranks.stack(self.noise)
+        return Data(ranks.stack(self.x), ranks.stack(self.y), noise, self.known)
+
+    def noise_levels(self, ranks: Ranks = ALONE) -> Array:
         """What each output's noise is measured against: if known, its median, which a few very
         noisy rows do not move."""
         if not self.known or self.noise is None:
             return np.ones(self.y.shape[1])
-        median = np.median(self.noise, axis=0)
-        return np.maximum(np.where(median > 0, median, self.noise.mean(axis=0)), LEAST_NOISE)
+        noise = ranks.stack(self.noise[:: 1 + int(ranks.total(self.noise.size)) // MOST_RESIDUALS])
+        median = np.median(noise, axis=0)
+        return np.maximum(np.where(median > 0, median, noise.mean(axis=0)), LEAST_NOISE)
 
     def precisions(self, levels: Array) -> Array:
         """The inverse relative noise variances, (n, Y), or (n, 1) if all outputs share them."""
@@ -55,10 +72,13 @@ class HeldOut:
     # (Y,): where positive, the calibration is itself uncertain and is pulled towards this factor.
     usual_scale: Array | None = None
 
-    def thinned(self) -> "HeldOut":
+    def thinned(self, data: Data, ranks: Ranks) -> tuple[Data, "HeldOut"]:
+        """No more rows than are of use, from all ranks, and their predictions."""
         most = max(MOST_RESIDUALS // len(self.noise), 200)
-        kept = slice(None, None, -(-len(self.rows) // most))
-        return replace(self, rows=self.rows[kept], mean=self.mean[kept], var=self.var[kept])
+        kept = slice(None, None, -(-int(ranks.total(len(self.rows))) // most))
+        mean, var = ranks.stack(self.mean[kept]), ranks.stack(self.var[kept])
+        held = replace(self, rows=np.arange(len(mean)), mean=mean, var=var)
+        return data[self.rows[kept]].joined(ranks), held
 
 
 @dataclass(frozen=True)
@@ -69,6 +89,12 @@ class Job:
     seed: int
     n_threads: int | None
     report: Callable[[float], None]
+    shards: Ranks = ALONE  # that each hold their own rows
+    helpers: Ranks = ALONE  # that all hold the same rows, and share the members
+    journal: Journal | None = None
+
+    def step(self, work: Callable[[], Any]) -> Any:
+        return work() if self.journal is None else self.journal.step(work)
 
     def stage(self, index: int, count: int) -> "Job":
         return replace(self, report=lambda done: self.report((index + done) / count))
@@ -154,6 +180,8 @@ def group_equal_rows(x: Array) -> Indices:
 def deal_folds(x: Array, n_folds: int, rng: np.random.Generator) -> list[Indices]:
     """Up to n_folds random sets of rows. Rows with equal inputs share a fold, or each would
     give away the other's output. That is waived if there are hardly any distinct inputs."""
+    if len(x) == 0:
+        return [np.arange(0)]
     group = group_equal_rows(x)
     if group.max() + 1 < min(n_folds, 4):
         group = np.arange(len(x))

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from tagi_cy import _validation as check
+from tagi_cy._limits import empty_table
+from tagi_cy._ranks import Ranks
 from tagi_cy._types import Array, State
 
 # Training data are rounded to this grid, far below any fit's error. Fitting amplifies the last
@@ -20,8 +22,10 @@ class Scaling:
     scale: Array
 
     @classmethod
-    def of(cls, table: Array) -> "Scaling":
-        low, high = table.min(axis=0).astype(float), table.max(axis=0).astype(float)
+    def of(cls, table: Array, ranks: Ranks) -> "Scaling":
+        ends = [[table.min(axis=0), table.max(axis=0)]] if len(table) else []
+        every = np.array([pair for part in ranks.gather(ends) for pair in part], float)
+        low, high = every[:, 0].min(axis=0), every[:, 1].max(axis=0)
         varies = high - low > 4 * np.finfo(float).eps * np.maximum(abs(low), abs(high))
         # Moments of the data on the unit range neither overflow nor cancel.
         unit = cls(low, np.where(varies, high - low, 0))
@@ -29,13 +33,15 @@ class Scaling:
         for rows in check.slabs(*table.shape):
             block = unit.standardise(table[rows])
             sums += block.sum(axis=0), np.einsum("ij,ij->j", block, block)
-        mean, second = sums / len(table)
+        mean, second = ranks.total(sums) / ranks.total(len(table))
         return cls(low + mean * unit.scale, np.sqrt(np.maximum(second - mean**2, 0)) * unit.scale)
 
     @classmethod
-    def choose(cls, table: Array, given: tuple[Array, Array] | None, name: str) -> "Scaling":
+    def choose(
+        cls, table: Array, given: tuple[Array, Array] | None, name: str, ranks: Ranks
+    ) -> "Scaling":
         if given is None:
-            return cls.of(table)
+            return cls.of(table, ranks)
         width = table.shape[1]
         if any(part.shape not in ((1,), (width,)) for part in given):
             raise ValueError(f"{name} must have 1 or {width} centres and scales.")
@@ -56,7 +62,7 @@ class Scaling:
         return result
 
     def for_training(self, table: Array) -> Array:
-        result = np.empty(table.shape)
+        result = empty_table(*table.shape)
         for rows in check.slabs(*table.shape):
             result[rows] = np.rint(self.standardise(table[rows]) / GRID) * GRID
         return result

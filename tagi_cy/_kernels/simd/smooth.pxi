@@ -33,6 +33,10 @@ cdef struct Mixture:
     double pdf[COMPONENTS][PAIR_BLOCK]
 
 
+def logistic_mixture():
+    return SHARES, SCALES
+
+
 cdef inline void logistic(real z, real* value, real* slope, real* tail) noexcept nogil:
     tail[0] = decay(-magnitude(z))
     cdef real inverse = <real>1 / (<real>1 + tail[0])
@@ -155,7 +159,8 @@ cdef void logistic_variances(
             total[j] += series[k][j] * series[k][j]
     for j in range(PAIR_BLOCK):
         closed = (1 if family == TANH else x.mean[j]) - x.gain[j] - x.mean[j] * x.mean[j]
-        total[j] = larger(closed, total[j]) if var[j] > limit else total[j]
+        closed = larger(closed, var[j] * x.gain[j] * x.gain[j])
+        total[j] = closed if var[j] > limit else total[j]
 
 
 cdef void smooth_moments(
