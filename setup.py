@@ -54,7 +54,7 @@ class BuildKernels(build_ext):
             if name == "team":
                 flags += openmp_compile
                 extension.extra_link_args = openmp_link
-            extension.extra_compile_args = flags
+            extension.extra_compile_args = flags + os.environ.get("TAGI_CY_FLAGS", "").split()
         self.parallel = self.parallel or min(os.cpu_count() or 1, 8)
         super().build_extensions()
 

@@ -39,7 +39,7 @@ def measure() -> list[float]:
 
     x, y = smooth_data(200, 8, 1)
     with warnings.catch_warnings(action="ignore"):
-        mlp = MLPRegressor((50,), max_iter=20, random_state=0).fit(x, y[:, 0])
+        mlp = MLPRegressor(hidden_layer_sizes=(50,), max_iter=20, random_state=0).fit(x, y[:, 0])
     models = tg.from_sklearn(mlp), trained((8, 50, 1)), tg.Surrogate().fit(x, y)
     return [median_time(lambda: mlp.predict(x[:1]), 0.5), *map(time_c, models)]
 

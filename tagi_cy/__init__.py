@@ -1,5 +1,8 @@
 """Bayesian neural networks that carry uncertainty analytically from inputs to outputs."""
 
+import importlib
+from typing import Any
+
 from tagi_cy._classifier import Classifier
 from tagi_cy._network import Network
 from tagi_cy._results import Moments, Prediction
@@ -7,6 +10,7 @@ from tagi_cy._runtime import show_config
 from tagi_cy._storage import load
 from tagi_cy._version import __version__
 from tagi_cy.export import export_c
+from tagi_cy.interop import from_onnx, from_pytagi, from_sklearn, from_torch
 from tagi_cy.layers import (
     GELU,
     AvgPool2d,
@@ -74,6 +78,10 @@ __all__ = [
     "__version__",
     "exceedance",
     "export_c",
+    "from_onnx",
+    "from_pytagi",
+    "from_sklearn",
+    "from_torch",
     "gradient",
     "infer_inputs",
     "load",
@@ -83,3 +91,10 @@ __all__ = [
     "sobol",
     "suggest",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """These modules load on first use."""
+    if name in ("architectures", "plot", "sklearn", "testbed"):
+        return importlib.import_module(f"tagi_cy.{name}")
+    raise AttributeError(f"module 'tagi_cy' has no attribute {name!r}")

@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from tagi_cy import _validation as check
 from tagi_cy._checkpoint import Checkpoint, PathLike, fingerprint
-from tagi_cy._compile import checked_input_shape, views_of
+from tagi_cy._compile import checked_input_shape, compile_plan, views_of
 from tagi_cy._kernels.plan import Plan
 from tagi_cy._kernels.train import Learner, train
 from tagi_cy._model import Model
@@ -22,7 +22,7 @@ from tagi_cy._runs import Columns, Runs, read_runs
 from tagi_cy._runtime import run_kernel
 from tagi_cy._types import Array, State
 from tagi_cy.layers import Layer
-from tagi_cy.layers._base import Shape, checked_layers
+from tagi_cy.layers._base import Builder, Shape, checked_layers, walk
 from tagi_cy.layers._saving import describe
 
 EPOCHS_A_CALL = 256  # bounds the history that is allocated ahead of training
@@ -60,6 +60,7 @@ class LayeredModel(Model):
         if self._dtype not in check.FLOATS:
             raise ValueError(f"dtype must be float32 or float64, not {self._dtype}.")
         self._layers = tuple(layer.copy() for layer in given)
+        self._twins: dict[str, tuple[Plan, list[tuple[Array, Array]]]] = {}
         self._epochs = 0
         self._history: Array = np.empty(0)
 
@@ -106,6 +107,26 @@ class LayeredModel(Model):
     def _gaussian(self, mean: Any, cov: Any, std: Any) -> GaussianInputs:
         mean, std = self._flattened(mean, "mean"), self._flattened(std, "std")
         return read_gaussian(mean, cov, std, self._n_inputs, self.input_names)
+
+    def _twin_plan(self, name: str, builder: Builder) -> Plan:
+        """A float64 plan with today's parameters, which is compiled once. A sampled network's
+        variances are only its prior's, and stay out of it."""
+        if name not in self._twins:
+            layers = [layer.copy() for layer in self._layers]
+            plan = compile_plan(layers, self._shape, check.FLOATS[0], builder=builder)
+            if builder.sampled:
+                plan.var[:] = 0
+            pairs = [
+                (twin.arrays[key], array)
+                for own, twin in zip(walk(self._layers), walk(layers), strict=True)
+                for key, array in own.arrays.items()
+                if key.endswith("mean") or not builder.sampled
+            ]
+            self._twins[name] = plan, pairs
+        plan, pairs = self._twins[name]
+        for target, source in pairs:
+            target[...] = source
+        return plan
 
     def _overflow(self, x: Array) -> FloatingPointError:
         """The error for a result that is not finite, unless x is to blame."""

@@ -15,14 +15,14 @@ from tagi_cy._kernels.train import Learner
 from tagi_cy._layered import LayeredModel, Lesson
 from tagi_cy._merging import local_epoch
 from tagi_cy._model import Layerwise
-from tagi_cy._propagation import propagate
+from tagi_cy._propagation import GaussianInputs, propagate
 from tagi_cy._ranks import ALONE, Ranks
 from tagi_cy._results import Moments, Prediction
 from tagi_cy._runtime import map_rows, run_kernel
 from tagi_cy._tangents import central_differences, derivative_moments
 from tagi_cy._types import Array, Rule, State
 from tagi_cy.layers import Layer, Variational
-from tagi_cy.layers._base import walk
+from tagi_cy.layers._base import Builder, walk
 from tagi_cy.layers._saving import rebuild, restore_arrays
 
 DRAWS = 32  # for the variance of derivatives that have no formula
@@ -137,17 +137,19 @@ class Network(LayeredModel):
         return propagate(plan, code, inputs, full, parameter_uncertainty, self._n_threads, ranks)
 
     def _wide_plan(self) -> Plan:
-        if self._dtype == np.float64:
-            return self._plan
-        return compile_plan([layer.copy() for layer in self._layers], self._shape, check.FLOATS[0])
+        return self._plan if self._dtype == np.float64 else self._twin_plan("wide", Builder())
 
-    def _derivatives(self, x: Any, variance: bool) -> Array:
-        table = self._rows(x)
-        check.require_finite(table, "x", self.input_names)
+    def _plain_slopes(self, plan: Plan, x: Array) -> Array:
+        """With inputs of unit variance and the linear rule, cov(x, y) is the derivative."""
+        inputs = GaussianInputs(check.as_floats(x, "x"), np.ones((1, self._n_inputs)), None)
+        return propagate(plan, 0, inputs, False, False, self._n_threads).cross_cov.swapaxes(1, 2)
+
+    def _derivatives(self, table: Array, variance: bool) -> Array:
+        if not variance and (self.rule == "linear" or not self._plan.var.view(np.int64).any()):
+            return self._plain_slopes(self._wide_plan(), table)
         if is_dense(self._layers):
-            uncertain = variance or self.rule != "linear"
             return map_rows(
-                lambda rows: (derivative_moments(self._layers, rows, uncertain)[variance],),
+                lambda rows: (derivative_moments(self._layers, rows)[variance],),
                 table,
                 max(self._plan.widths) * max(self._n_inputs, 16),
                 self._n_threads,
@@ -157,20 +159,25 @@ class Network(LayeredModel):
             return central_differences(
                 lambda rows: self._evaluate(plan, rows, self._noise, False)[0], table
             )
-        # With inputs of unit variance and the linear rule, cov(x, y) is a draw's derivative.
-        inputs, sums = self._gaussian(table, None, 1.0), np.zeros(1)
+        sums = np.zeros(1)
         for seed in range(DRAWS):
-            plan = self._drawn_plan(seed, check.FLOATS[0])
-            slopes = propagate(plan, 0, inputs, False, False, self._n_threads).cross_cov
-            sums = sums + np.array([slopes, slopes**2]).swapaxes(2, 3)
+            slopes = self._plain_slopes(self._drawn_plan(seed, check.FLOATS[0]), table)
+            sums = sums + np.array([slopes, slopes**2])
         return np.asarray((sums[1] - sums[0] ** 2 / DRAWS).clip(0) / (DRAWS - 1))
+
+    def _finite_derivatives(self, x: Any, variance: bool) -> Array:
+        table = self._rows(x)
+        check.require_finite(table, "x", self.input_names)
+        if not np.isfinite(result := self._derivatives(table, variance)).all():
+            raise self._overflow(table)
+        return result
 
     def jacobian(self, x: ArrayLike) -> Array:
         """(n, Y, X): the derivatives of the predicted mean."""
-        return self._derivatives(x, False)
+        return self._finite_derivatives(x, False)
 
     def jacobian_var(self, x: ArrayLike) -> Array:
-        return self._derivatives(x, True)
+        return self._finite_derivatives(x, True)
 
     def layerwise(self) -> Layerwise:
         return Layerwise(at_means(self._layers, self._shape, self._n_threads))

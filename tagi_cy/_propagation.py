@@ -63,6 +63,8 @@ def read_gaussian(mean: Any, cov: Any, std: Any, width: int, names: Names) -> Ga
         std = np.reshape(check.as_numbers(std, "std"), (1, width))
     std = check.as_stds(std, "std", len(mean), width)
     check.require_non_negative(std, "std")
+    if std.size and std.max() > 1e150:
+        raise ValueError(f"std of {std.max():g} is too large to square.")
     return GaussianInputs(mean, np.broadcast_to(std**2, (len(std), width)), None)
 
 

@@ -43,49 +43,75 @@ def _blas_libraries() -> list[Any]:
     return list(ThreadpoolController().select(user_api="blas").lib_controllers)
 
 
-def _limit_setter(blas: Any) -> Callable[[int], object]:
-    """threadpoolctl 3.8 gives OpenBLAS's process-wide limit to the first thread that sets it, and
-    ignores all others from then on. Here any thread may be first in or last out."""
-    if blas.internal_api != "openblas" or blas.threading_layer == "openmp":
-        return blas.set_num_threads  # type: ignore[no-any-return]
-    getter = next(name for name in blas.check_symbols if hasattr(blas.dynlib, name))
-    return getattr(blas.dynlib, getter.replace("_get_", "_set_"))  # type: ignore[no-any-return]
+Limit = tuple[Callable[[], int], Callable[[int], object]]  # reads it, and sets it
 
 
 @functools.cache
-def _blas_limits() -> list[tuple[Callable[[], int], Callable[[int], object]]]:
-    return [(blas.get_num_threads, _limit_setter(blas)) for blas in _blas_libraries()]
+def _blas_limits() -> tuple[list[Limit], list[Limit]]:
+    """Those that hold for the whole process, and those that hold for the calling thread."""
+    shared, own = [], []
+    for blas in _blas_libraries():
+        limit: Limit = blas.get_num_threads, blas.set_num_threads
+        if blas.internal_api == "mkl" or getattr(blas, "threading_layer", "") == "openmp":
+            own.append(limit)
+            continue
+        if blas.internal_api == "openblas":
+            # threadpoolctl 3.8 gives this limit to the first thread that sets it, and ignores all
+            # others from then on. Here any thread may be first in or last out.
+            name = next(name for name in blas.check_symbols if hasattr(blas.dynlib, name))
+            limit = limit[0], getattr(blas.dynlib, name.replace("_get_", "_set_"))
+        shared.append(limit)
+    return shared, own
 
 
-class _SerialBlas:
-    """Holds BLAS to one thread, whose own pool would fight ours and change the order of sums.
-
-    The limit is process-wide, so the first call in sets it and the last one out restores it.
-    """
+class _Hold:
+    """The first user in sets the limits to one, and the last one out restores them."""
 
     def __init__(self) -> None:
-        self.lock = threading.Lock()
         self.users = 0
         self.host_limits: list[tuple[Callable[[int], object], int]] = []
 
+    def enter(self, limits: list[Limit]) -> None:
+        if self.users == 0:
+            self.host_limits = [(set_limit, limit()) for limit, set_limit in limits]
+            for set_limit, _ in self.host_limits:
+                set_limit(1)
+        self.users += 1
+
+    def leave(self) -> None:
+        self.users -= 1
+        while self.users == 0 and self.host_limits:
+            set_limit, limit = self.host_limits.pop()
+            set_limit(limit)
+
+
+class _ThreadHold(threading.local, _Hold):
+    host_openmp = 0  # a BLAS on OpenMP shares that limit, which is also our default
+
+    def __init__(self) -> None:
+        _Hold.__init__(self)
+
+
+class _SerialBlas:
+    """Holds BLAS to one thread, whose own pool would fight ours and change the order of sums."""
+
+    def __init__(self) -> None:
+        self.lock, self.process, self.thread = threading.Lock(), _Hold(), _ThreadHold()
+
+    def openmp_threads(self) -> int:
+        return self.thread.host_openmp if self.thread.users else team.openmp_threads()
+
     def __enter__(self) -> None:
+        shared, own = _blas_limits()
+        self.thread.host_openmp = self.openmp_threads()
+        self.thread.enter(own)
         with self.lock:
-            if self.users == 0:
-                self.host_limits = [(set_limit, limit()) for limit, set_limit in _blas_limits()]
-                for set_limit, _ in self.host_limits:
-                    set_limit(1)
-            self.users += 1
+            self.process.enter(shared)
 
     def __exit__(self, *_: object) -> None:
         with self.lock:
-            self.users -= 1
-            if self.users == 0:
-                self.restore()
-
-    def restore(self) -> None:
-        while self.host_limits:
-            set_limit, limit = self.host_limits.pop()
-            set_limit(limit)
+            self.process.leave()
+        self.thread.leave()
 
 
 serial_blas = _SerialBlas()
@@ -97,8 +123,8 @@ def _after_fork() -> None:
     global _forked
     _forked = True
     serial_blas.lock = threading.Lock()
-    serial_blas.users = 0
-    serial_blas.restore()
+    serial_blas.process.users = 1 + serial_blas.thread.users
+    serial_blas.process.leave()
 
 
 if sys.platform != "win32":
@@ -108,7 +134,7 @@ if sys.platform != "win32":
 def thread_count(requested: int | None) -> int:
     if _forked or not team.has_openmp:
         return 1
-    return requested or min(team.openmp_threads(), usable_cores())
+    return requested or min(serial_blas.openmp_threads(), usable_cores())
 
 
 def run_kernel(kernel: Callable[..., T], work: float, n_threads: int | None, *args: Any) -> T:
@@ -146,9 +172,14 @@ def parallel_map(
     with serial_blas:
         if workers <= 1:
             return [function(item) for item in items]
+
+        def task(item: Any) -> T:
+            with serial_blas:
+                return function(item)
+
         pool = ThreadPoolExecutor(workers)
         try:
-            return list(pool.map(function, items))
+            return list(pool.map(task, items))
         finally:
             pool.shutdown(cancel_futures=True)
 

@@ -29,15 +29,12 @@ class Units(NamedTuple):
     cov: Array
 
 
-def _through_linear(layer: Linear, u: Units, uncertain: bool) -> Units:
+def _through_linear(layer: Linear, u: Units) -> Units:
     def times(rows: Array, matrix: Array) -> Array:
         return (rows.reshape(-1, len(matrix)) @ matrix).reshape(*rows.shape[:2], matrix.shape[1])
 
     w = layer.weight_mean.T.astype(float)
     mean, slope = times(u.mean, w) + layer.bias_mean, times(u.slope, w)
-    if not uncertain:
-        zero = np.zeros_like(mean)
-        return Units(mean, zero, slope, zero, zero)
     v = layer.weight_var.T.astype(float)
     both = v + w**2
     return Units(
@@ -84,17 +81,18 @@ def _through_activation(layer: Activation, u: Units) -> Units:
     )
 
 
-def derivative_moments(layers: Sequence[Layer], x: Array, uncertain: bool) -> tuple[Array, Array]:
-    """The mean and variance (n, Y, X) of dy/dx; at the mean parameters unless `uncertain`."""
+def derivative_moments(layers: Sequence[Layer], x: Array) -> tuple[Array, Array]:
+    """The mean and variance (n, Y, X) of dy/dx."""
     n, width = x.shape
     zero = np.zeros((n, 1, width))
     units = Units(x[:, None].astype(float), zero, np.eye(width) + zero, zero, zero)
-    for layer in layers:
-        if isinstance(layer, Linear):
-            units = _through_linear(layer, units, uncertain)
-        else:
-            assert isinstance(layer, Activation)
-            units = _through_activation(layer, units)
+    with np.errstate(over="ignore", invalid="ignore"):  # the caller checks the result
+        for layer in layers:
+            if isinstance(layer, Linear):
+                units = _through_linear(layer, units)
+            else:
+                assert isinstance(layer, Activation)
+                units = _through_activation(layer, units)
     var = np.broadcast_to(units.slope_var, units.slope.shape)
     return units.slope.transpose(0, 2, 1), var.transpose(0, 2, 1)
 

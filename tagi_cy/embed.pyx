@@ -59,7 +59,9 @@ cdef class Evaluator:
         cdef Workspace space
         for index, space in enumerate(spaces):
             space.begin(team, rule)
-            state.arrays[index] = space.lanes.slots[0].mean
+            state.arrays[index] = (
+                space.lanes.covariance.matrix.data if index else space.lanes.slots[0].mean
+            )
             state.sizes[index] = (
                 cnp.PyArray_BYTES(space.memory) + len(space.memory) - state.arrays[index]
             )

@@ -1,12 +1,67 @@
-import numpy as np
+import csv
+import html.parser
+import io
+import shutil
+import subprocess
+import sys
 
+import numpy as np
+import pandas as pd
+import pytest
+
+import tagi_cy as tg
 from tagi_cy.cli import main
 
+HOSTILE = ["=cmd|' /C calc'!A0", '<img src=x onerror="alert(1)">$\\frac$', "@y</td><script>"]
+UNIFORM = '{ distribution = "uniform", low = 0, high = 1 }'
 
-def test_the_demo_ranks_the_rules_and_draws_the_pictures(tmp_path, capsys):
-    assert main(["demo", "--output", str(tmp_path)]) == 0
-    rows = [line for line in capsys.readouterr().out.splitlines() if line.lstrip().startswith("0.")]
-    table = np.loadtxt(rows)
+
+@pytest.fixture
+def run(capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def call(*arguments, status=0):
+        try:
+            assert main(list(map(str, arguments))) == status
+        except SystemExit as exit_:
+            assert exit_.code == status
+        return capsys.readouterr()
+
+    return call
+
+
+@pytest.fixture(scope="module")
+def fitted(tmp_path_factory):
+    """y = 2a + b, on the unit square."""
+    folder, x = tmp_path_factory.mktemp("cli"), np.random.default_rng(0).uniform(size=(40, 2))
+    pd.DataFrame({"a": x[:, 0], "b": x[:, 1], "y": x @ [2, 1]}).to_csv(folder / "runs.csv")
+    assert (
+        main(["fit", str(folder / "runs.csv"), "--target", "Y", "-o", str(folder / "model.tagi")])
+        == 0
+    )
+    (folder / "inputs.toml").write_text(f"[inputs]\nA = {UNIFORM}\nb = {UNIFORM}\n")
+    return folder
+
+
+@pytest.fixture
+def files(fitted, tmp_path):
+    shutil.copytree(fitted, tmp_path, dirs_exist_ok=True)
+    return tmp_path
+
+
+def test_the_demo_goes_from_runs_to_a_report(run, tmp_path):
+    printed = run("demo").out
+    (radius,) = (line.split() for line in printed.splitlines() if line.startswith("well_radius"))
+    assert float(radius[1]) == pytest.approx(0.66, abs=0.02)
+    assert tg.load("tagi-demo/model.tagi").cross_validation.q2 > 0.999
+    assert (tmp_path / "tagi-demo/report.html").read_text().count("<img") == 7
+    (tmp_path / "tagi-demo/runs.csv").write_text("mine")
+    assert "not the demo's own" in run("demo", status=1).err
+
+
+def test_the_papers_demo_ranks_the_rules_and_draws_the_pictures(run, tmp_path):
+    lines = run("demo", "paper", "--output", tmp_path).out.splitlines()
+    table = np.loadtxt([line for line in lines if line.lstrip().startswith("0.")])
     np.testing.assert_array_equal(table[:, 0], [0.05, 0.10, 0.25, 0.50])
     linear, mixture, exact = table[:, 4:].T
     assert np.all(exact < 2)
@@ -15,7 +70,139 @@ def test_the_demo_ranks_the_rules_and_draws_the_pictures(tmp_path, capsys):
         assert (tmp_path / f"{name}.png").read_bytes().startswith(b"\x89PNG")
 
 
-def test_a_mistake_is_one_line_and_a_failure(tmp_path, capsys):
-    (tmp_path / "file").touch()
-    assert main(["demo", "--output", str(tmp_path / "file")]) == 1
-    assert capsys.readouterr().err.count("\n") == 1
+def test_predict_writes_only_csv_and_keeps_the_labels(run, files):
+    (files / "new.csv").write_text("case,B,a\nfirst,0.5,0.25\n=1+1,0.1,0.7\n")
+    table = pd.read_csv(io.StringIO(run("predict", "model.tagi", "new.csv").out))
+    assert list(table) == ["case", "a", "b", "y_mean", "y_std", "y_low", "y_high"]
+    assert table.case.tolist() == ["first", "'=1+1"]
+    np.testing.assert_allclose(table.y_mean, [1, 1.5], atol=1e-3)
+    np.testing.assert_allclose(table.y_std, tg.load("model.tagi").predict(table).std)
+
+
+def test_the_studies(run, files):
+    row = run("propagate", "model.tagi", "--inputs", "inputs.toml").out.splitlines()[1].split()
+    np.testing.assert_allclose(np.array(row[1:3], float), [1.5, (5 / 12) ** 0.5], atol=2e-3)
+    rows = run("sobol", "model.tagi", "--inputs", "inputs.toml").out.splitlines()[1:3]
+    np.testing.assert_allclose([float(row.split()[1]) for row in rows], [0.8, 0.2], atol=3e-3)
+    printed = run("suggest", "model.tagi", "-n", 4, "--threshold", 1, "--target", "y")
+    assert "uniform over the training data" in printed.err
+    x = pd.read_csv(io.StringIO(printed.out))
+    assert len(x) == 4
+    assert 2 * x.a[0] + x.b[0] == pytest.approx(1, abs=0.05)
+    run("export", "model.tagi", "-o", "c", "--name", "plane")
+    assert "plane_predict" in (files / "c/plane.h").read_text()
+
+
+@pytest.mark.parametrize(
+    ("a", "b", "above", "mean", "var"),
+    [
+        ('{ distribution = "normal", mean = 0.5, std = 0.1 }', "0.25", "", 1.25, 0.04),
+        ('{ distribution = "lognormal", mean = 0.4, std = 0.1 }', "0.5", "", 1.3, 0.04),
+        ('{ distribution = "triangular", low = 0, mode = 0, high = 1 }', "0", "", 2 / 3, 4 / 18),
+        ('{ distribution = "beta", a = 2, b = 2 }', "0.5", "", 1.5, 0.2),
+        (UNIFORM, UNIFORM, 'correlations = [["a", "b", 1.0]]', 1.5, 0.75),
+    ],
+)
+def test_each_kind_of_distribution(run, files, a, b, above, mean, var):
+    (files / "in.toml").write_text(f"{above}\n[inputs]\na = {a}\nb = {b}\n", "utf-8-sig")
+    row = run("propagate", "model.tagi", "--inputs", "in.toml").out.splitlines()[1].split()
+    np.testing.assert_allclose(np.array(row[1:3], float), [mean, var**0.5], atol=3e-3)
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("[inputs]\na = 1", "no distribution for 'b'"),
+        ("[inputs]\na = 1\nb = 1\nc = 1", "no column 'c'"),
+        ("[inputs\n", "not valid TOML"),
+        ("a = 1", "must have an [inputs] table"),
+        ('[inputs]\na = 1\nb = "1"', "must be a number"),
+        (
+            '[inputs]\na = 1\nb = { distribution = "normal", mean = 0, sd = 1 }',
+            "takes mean and std",
+        ),
+        ('[inputs]\na = 1\nb = { distribution = "uniform", low = 1, high = 0 }', "describes no"),
+        ('[inputs]\na = 1\nb = { distribution = "lognormal", mean = 1, std = -1 }', "describes no"),
+        ('[inputs]\na = 1\nb = { distribution = "gauss" }', "not 'gauss'"),
+        ('correlations = [["a", "b", 2]]\n[inputs]\na = 1\nb = 1', "these correlations"),
+    ],
+)
+def test_a_mistake_in_the_distributions_is_named(run, files, text, cause):
+    (files / "in.toml").write_text(text)
+    error = run("sobol", "model.tagi", "--inputs", "in.toml", status=1).err
+    assert cause in error
+    assert error.count("\n") == 1
+
+
+@pytest.mark.parametrize(
+    ("command", "cause"),
+    [
+        ("fit absent.csv --target y -o m.tagi", "absent.csv"),
+        ("fit runs.csv --target z -o m.tagi", "no column 'z'; it has"),
+        ("fit runs.csv --target y -o runs.csv", "another kind of file"),
+        ("fit runs.csv --target y -o absent/m.tagi", "no folder"),
+        ("fit runs.csv --target y --columns y -o m.tagi", "named twice"),
+        ("report model.tagi -o runs.csv", "another kind of file"),
+        ("predict runs.csv runs.csv", "not a tagi_cy model"),
+        ("predict model.tagi model.tagi", "not text"),
+        ("predict model.tagi runs.csv --level 95", "level must lie"),
+        ("suggest model.tagi --inputs inputs.toml -n 0", "at least 1"),
+        ("fit runs.csv", "--target"),
+    ],
+)
+def test_a_mistake_is_one_line_and_a_failure(run, files, command, cause):
+    before = {path: path.read_bytes() for path in files.iterdir()}
+    printed = run(*command.split(), status=2 if cause == "--target" else 1)
+    assert (printed.out, printed.err.count("\n")) == ("", 1)
+    assert cause in printed.err
+    assert {path: path.read_bytes() for path in files.iterdir()} == before
+
+
+def test_failed_runs_are_left_out_on_request(run, files):
+    with (files / "runs.csv").open("a") as file:
+        file.write("40,0.5,0.5,NaN\n")
+    command = "fit", "runs.csv", "--target", "y", "-o", "model.tagi"
+    assert "line 42, column 'y': the value is missing" in run(*command, status=1).err
+    assert "Left out 1 incomplete" in run(*command, "--skip-failed").err
+
+
+class Page(html.parser.HTMLParser):
+    def __init__(self, text):
+        super().__init__()
+        self.tags, self.sources, self.text = set(), [], ""
+        self.feed(text)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags |= {tag, *dict(attributes)}
+        self.sources += [value for name, value in attributes if name in ("src", "href")]
+
+    def handle_data(self, data):
+        self.text += data
+
+
+def test_names_stay_text_in_the_report_and_in_csv(run, tmp_path):
+    x = np.random.default_rng(0).uniform(size=(30, 2))
+    frame = pd.DataFrame(np.column_stack([x, x @ [2, 1], x[:, 0]]), columns=[*HOSTILE, "-z"])
+    frame.to_csv("runs.csv", index=False)
+    run("fit", "runs.csv", "--target", HOSTILE[2], "--target=-z", "-o", "m.tagi")
+    header = next(csv.reader(io.StringIO(run("predict", "m.tagi", "runs.csv").out)))
+    assert header[:3] == [f"'{HOSTILE[0]}", HOSTILE[1], f"'{HOSTILE[2]}_mean"]
+    assert not any(name.startswith(tuple("=+-@")) for name in header)
+    run("report", "m.tagi", "--test", "runs.csv")
+    page = Page((tmp_path / "report.html").read_text("utf-8"))
+    assert all(name in page.text for name in HOSTILE)
+    assert not page.tags & {"script", "onerror", "link"}
+    assert len(page.sources) == 12
+    assert all(source.startswith("data:image/png") for source in page.sources)
+
+
+def test_a_reader_that_stops_early_causes_no_traceback(files):
+    (files / "many.csv").write_text("a,b\n" + "0.5,0.25\n0.1,0.2\n" * 10_000)
+    code = "import sys; from tagi_cy.cli import main; sys.exit(main())"
+    command = [sys.executable, "-c", code, "predict", "model.tagi", "many.csv"]
+    with subprocess.Popen(
+        command, cwd=files, stdout=subprocess.PIPE, stderr=subprocess.PIPE
+    ) as process:
+        assert process.stdout.readline().startswith(b'"a","b"')
+        process.stdout.close()
+        assert process.stderr.read() == b""

@@ -1,18 +1,57 @@
+import importlib.util
 import re
+import shlex
 from pathlib import Path
 
 import pytest
 
+import tagi_cy as tg
+from tagi_cy.cli import main
+from tagi_cy.cli.distributions import read_inputs
+
 ROOT = Path(__file__).parents[1]
-EXAMPLES = {
-    page.name: blocks
-    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-    if (blocks := re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL))
+PAGES = {
+    page: page.read_text("utf-8") for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 }
 
 
-@pytest.mark.parametrize("page", EXAMPLES)
+def blocks(language, page):
+    return re.findall(rf"```{language}\n(.*?)```", PAGES[page], re.DOTALL)
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if blocks("python", p)], ids=lambda p: p.name)
+@pytest.mark.filterwarnings("ignore:builtin type .* has no __module__")  # OpenTURNS' own
 def test_the_examples_run_and_print_no_nan(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    exec("\n".join(EXAMPLES[page]), {})
-    assert "nan" not in capsys.readouterr().out
+    names = {}
+    for block in blocks("python", page):
+        for module in re.findall(r"^(?:import|from) (\w+)", block, re.MULTILINE):
+            if not importlib.util.find_spec(module):
+                pytest.skip(f"needs {module}")
+        exec(block, names)
+        assert "nan" not in capsys.readouterr().out
+
+
+def test_the_commands_and_the_distributions_of_the_first_page(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    page = ROOT / "docs/start.md"
+    for line in blocks("sh", page)[0].splitlines():
+        assert main(shlex.split(line)[1:]) == 0
+    (tmp_path / "in.toml").write_text(blocks("toml", page)[0])
+    names = ["load", "span", "modulus", "depth", "flaw", "density"]
+    assert not read_inputs(tmp_path / "in.toml", names).independent
+
+
+def test_the_reference_has_every_public_name():
+    assert not [name for name in tg.__all__ if f"`{name}`" not in PAGES[ROOT / "docs/reference.md"]]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for file, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", PAGES[page]):
+        target = (page.parent / file).resolve() if file else page
+        assert target.exists()
+        titles = re.findall(r"^#+ (.*)", PAGES.get(target, ""), re.MULTILINE)
+        assert not anchor or anchor in [
+            re.sub(r"[^\w -]", "", t).lower().replace(" ", "-") for t in titles
+        ]

@@ -157,7 +157,9 @@ def train_more(net):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
-@pytest.mark.parametrize("method", {"spawn", "fork"} & set(multiprocessing.get_all_start_methods()))
+@pytest.mark.parametrize(
+    "method", sorted({"spawn", "fork"} & set(multiprocessing.get_all_start_methods()))
+)
 def test_a_worker_process_goes_on_identically(method):
     net = dense([30, 200, 200, 2], n_threads=2)
     train_more(net)  # so that OpenMP's threads exist before the fork
@@ -246,3 +248,11 @@ def test_any_thread_may_hold_blas_to_one_thread():
 
     with threadpoolctl.threadpool_limits(2, "blas"), ThreadPoolExecutor(1) as pool:
         assert (inside(), pool.submit(inside).result(), limits()) == ({1}, {1}, {2})
+
+
+def test_a_blas_with_a_limit_for_each_thread_is_held_in_each(monkeypatch):
+    own = threading.local()
+    limit = lambda: getattr(own, "limit", 5), lambda count: setattr(own, "limit", count)
+    monkeypatch.setattr(_runtime, "_blas_limits", lambda: ([], [limit]))
+    assert _runtime.parallel_map(lambda _: limit[0](), range(8), 3) == [1] * 8
+    assert limit[0]() == 5

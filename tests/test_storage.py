@@ -138,5 +138,16 @@ PREDICTIONS = json.loads((SAVED / "predictions.json").read_text())
 @pytest.mark.parametrize("name", PREDICTIONS)
 def test_files_of_every_format_version_predict_as_when_they_were_saved(name):
     expected = PREDICTIONS[name]
-    p = tg.load(SAVED / name).predict(expected["x"])
-    np.testing.assert_allclose([p.mean[0], p.std[0]], [expected["mean"], expected["std"]], 1e-9)
+    model, x = tg.load(SAVED / name), expected["x"]
+    if isinstance(model, tg.Classifier):
+        np.testing.assert_allclose(model.predict_proba(x)[0], expected["probabilities"], 1e-9)
+        return
+    # Normal draws are made in float32, whose last bits depend on the instruction set.
+    tolerance, p = 1e-5 if hasattr(model, "sample") else 1e-9, model.predict(x)
+    np.testing.assert_allclose(
+        [p.mean[0], p.std[0]], [expected["mean"], expected["std"]], tolerance
+    )
+
+
+def test_every_kind_of_model_has_a_saved_file():
+    assert {type(tg.load(SAVED / name)).__name__ for name in PREDICTIONS} == set(tg._storage.KINDS)

@@ -6,9 +6,13 @@ from itertools import pairwise
 
 import torch
 from torch import Tensor, nn
+from torch._inductor import config
 from torch.nn import functional
 
 import tagi_cy as tg
+
+# A pool of compilers would linger, and take a core from whatever is timed next.
+config.compile_threads = 1
 
 
 class Variational(nn.Module):

@@ -8,7 +8,7 @@ A heteroscedastic network has s = level · exp(z), with z its second output. The
 the scale, which falls by orders of magnitude in training, and z only the shape.
 """
 
-from libc.math cimport exp, expm1
+from libc.math cimport exp, expm1, isfinite
 
 from tagi_cy._kernels.arrays cimport read, slot_table, write
 from tagi_cy._kernels.state cimport Slot
@@ -121,5 +121,7 @@ cdef void learn_level(Level* level, Evidence evidence, Py_ssize_t rows) noexcept
     """Each row gets the gain that it would have on average if the rows came one by one."""
     cdef double m = level.mean, v = level.var
     cdef double gain = v / ((rows + 2) * v + 2 * m * m)
-    level.mean = min(max(m * (1 + gain * (evidence.square - rows)), 1e-100), 1e150)
-    level.var = v * (1 - rows * gain) + (gain * m) ** 2 * evidence.square_var
+    cdef double mean = m * (1 + gain * (evidence.square - rows))
+    cdef double var = v * (1 - rows * gain) + (gain * m) ** 2 * evidence.square_var
+    if isfinite(mean + var):
+        level[0] = Level(min(max(mean, 1e-100), 1e150), var)

@@ -29,6 +29,7 @@ cdef class Operation:
     cdef double work       # of one row's forward pass
     cdef double full_work  # of one point's full covariance, without the pairs of `exact`
     cdef Py_ssize_t notes  # bytes of the target's `gain`, unless it keeps a gain for each unit
+    cdef int series_terms  # the most that its pair covariances need
     cdef int fork          # the slot from which both sources descend, if their covariance counts
     cdef bint has_parameters, keeps_gain, joins, is_random, mixes_rows, needs_tiles
     cdef bint is_plain     # whether its `propagate` needs no more than the one covariance

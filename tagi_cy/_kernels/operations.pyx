@@ -10,7 +10,8 @@ import numpy as np
 from tagi_cy._kernels.covariance cimport through_activation
 from tagi_cy._kernels.state cimport advance
 from tagi_cy._kernels.table cimport (
-    LINEAR, ROW_BYTES, Family, Kernels, count_blocks, matrix, round_up,
+    LINEAR, LONG_TERMS, MAX_TERMS, ROW_BYTES, SIGMOID, Family, Kernels, count_blocks, matrix,
+    round_up,
 )
 from tagi_cy._kernels.team cimport run
 
@@ -164,6 +165,7 @@ cdef class Activation(Gated):
         self.source = source
         self.function.family = <Family><int>FAMILIES.index(family)
         self.function.slope = slope
+        self.series_terms = LONG_TERMS if self.function.family >= SIGMOID else MAX_TERMS
 
     def evaluate(self, table, z):
         """The plain function and its derivative, with a float64 table."""

@@ -26,9 +26,9 @@ cdef bint write_noise(const Job* job, Pass* p, Py_ssize_t first) noexcept nogil:
             if index:
                 noise *= relative_noise(read(slot_table(p, index, shape.mean), i, j),
                                         read(slot_table(p, index, shape.var), i, j))
-                total += noise
+            total += noise
             write(job.noise, first + i, j, noise)
-    return total == total
+    return total < (3e38 if p.kernels.itemsize == 4 else 1e308)
 
 
 cdef void predict_task(void* job_, Py_ssize_t index, int thread) noexcept nogil:

@@ -49,6 +49,8 @@ cdef struct StepSize:
     double length  # Σ var · gradient²: the undamped step's squared length, in prior stds
     double shrink  # the largest var · curvature; NaN or infinite after an overflow
 
+ctypedef double UnitRow[PAIR_BLOCK]
+
 cdef struct PairBlock:
     # What the pair covariance needs to know of each unit in a block.
     double scale[PAIR_BLOCK]
@@ -57,9 +59,9 @@ cdef struct PairBlock:
     double cdf[PAIR_BLOCK]
     double pdf[PAIR_BLOCK]
     double std_out[PAIR_BLOCK]
-    double series[LONG_TERMS][PAIR_BLOCK]
+    UnitRow* series  # room for as many terms as the plan's activations may need
     Py_ssize_t n_terms
-    char padding[ROW_BYTES - 8]
+    char padding[ROW_BYTES - 16]
 
 cdef struct AdamStep:
     double rate, epsilon  # with the corrections for the moments' start at zero

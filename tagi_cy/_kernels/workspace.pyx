@@ -11,13 +11,26 @@ from tagi_cy._kernels.operations cimport Operation, padded_row
 from tagi_cy._kernels.plan cimport aligned_zeros
 from tagi_cy._kernels.state cimport TILE_SCRATCH, Slot, advance
 from tagi_cy._kernels.table cimport (
-    PAIR_BLOCK, ROW_BYTES, PairBlock, count_blocks, matrix, round_up,
+    PAIR_BLOCK, ROW_BYTES, PairBlock, UnitRow, count_blocks, matrix, round_up,
 )
 from tagi_cy._kernels.team cimport member
 
 from tagi_cy._limits import require_memory
 
 cnp.import_array()
+
+cdef extern from *:
+    """
+    #ifdef __SANITIZE_ADDRESS__
+        #include <sanitizer/asan_interface.h>
+        #define GUARD_BYTES 64
+    #else
+        #define ASAN_POISON_MEMORY_REGION(start, size)
+        #define GUARD_BYTES 0
+    #endif
+    """
+    enum: GUARD_BYTES
+    void ASAN_POISON_MEMORY_REGION(char* start, size_t size)
 
 cdef struct Arena:
     char* base  # NULL while only measuring
@@ -28,7 +41,9 @@ cdef char* take(Arena* arena, Py_ssize_t size, bint wanted=True) noexcept:
     cdef char* start = arena.base + arena.used if arena.base != NULL and wanted else NULL
     if wanted:
         # The pair kernels read whole blocks, past the end of a slot's last row.
-        arena.used += round_up(size, ROW_BYTES) + 8 * PAIR_BLOCK
+        arena.used += round_up(size, ROW_BYTES) + 8 * PAIR_BLOCK + GUARD_BYTES
+    if start != NULL:
+        ASAN_POISON_MEMORY_REGION(arena.base + arena.used - GUARD_BYTES, GUARD_BYTES)
     return start
 
 
@@ -70,19 +85,25 @@ cdef Slot from_row(Slot slot, Py_ssize_t row) noexcept:
 
 cdef int lay_out_covariance(Arena* arena, Plan plan, Pass* lane, bint whole_input) except -1:
     cdef Py_ssize_t widest = max(plan.widths[0 if whole_input or not plan.is_plain else 1:])
-    cdef Py_ssize_t step = padded_row(round_up(widest, PAIR_BLOCK), 8), half = 0
+    cdef Py_ssize_t step = padded_row(round_up(widest, PAIR_BLOCK), 8), half = 0, terms = 0, i
     cdef Operation operation
     for operation in plan.operations:
+        terms = max(terms, operation.series_terms)
         if operation.has_parameters and operation.is_plain:
             half = max(half, plan.widths[operation.source] * padded_row(operation.width, 8))
     if not plan.is_plain:
         half = widest * step
-    lane.covariance.matrix = matrix(take(arena, widest * step), step, 8)
-    lane.covariance.spare = take(arena, widest * step, not plan.is_plain)
-    lane.covariance.half_product = take(arena, half)
     lane.covariance.blocks = <PairBlock*>take(
         arena, count_blocks(widest, PAIR_BLOCK) * sizeof(PairBlock)
     )
+    cdef char* series
+    for i in range(count_blocks(widest, PAIR_BLOCK)):
+        series = take(arena, terms * sizeof(UnitRow))
+        if series != NULL:
+            lane.covariance.blocks[i].series = <UnitRow*>series
+    lane.covariance.matrix = matrix(take(arena, widest * step), step, 8)
+    lane.covariance.spare = take(arena, widest * step, not plan.is_plain)
+    lane.covariance.half_product = take(arena, half)
     return 0
 
 
@@ -102,6 +123,8 @@ cdef Pass* lay_out(Arena* arena, Plan plan, Needs needs) except? NULL:
     lane.tiles = take(arena, needs.n_threads * TILE_SCRATCH, plan.needs_tiles)
     for i in range(needs.n_lanes):
         lane.slots = <Slot*>take(arena, (plan.n_steps + 1) * sizeof(Slot))
+        if uses & COVARIANCE:
+            lay_out_covariance(arena, plan, &lane, uses & INPUT_COVARIANCE)
         if i == 0 or not uses & TRAINING:
             lane.gradient = take(arena, needs.n_vectors * plan.size, needs.n_vectors)
         for index in range(plan.n_steps + 1):
@@ -111,8 +134,6 @@ cdef Pass* lay_out(Arena* arena, Plan plan, Needs needs) except? NULL:
                 slot = from_row(lanes[0].slots[index], (i - 1) * needs.block)
             if lanes != NULL:
                 lane.slots[index] = slot
-        if uses & COVARIANCE:
-            lay_out_covariance(arena, plan, &lane, uses & INPUT_COVARIANCE)
         if lanes != NULL:
             lanes[i] = lane
             lanes[i].mean = lanes[i].statistics = cnp.PyArray_BYTES(plan.mean)

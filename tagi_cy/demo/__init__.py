@@ -1,1 +1,1 @@
-"""The experiment of Goulet and Nguyen's paper on the mixture ReLU."""
+"""What the demonstrations compute: a borehole simulator, and the TAGI paper's experiment."""

@@ -161,7 +161,10 @@ class SampledNetwork(LayeredModel):
         step = max(1, SLAB // max(size, self._n_inputs // 8))
         for first in range(0, max(len(table), 1), step):
             try:
-                parts = function(table[first : first + step])
+                with np.errstate(over="raise", invalid="raise"):
+                    parts = function(table[first : first + step])
+                if not all(np.all(abs(part) <= np.finfo(self._dtype).max) for part in parts):
+                    raise FloatingPointError
             except FloatingPointError:
                 raise self._overflow(table) from None
             if len(table) <= step:

@@ -1,6 +1,5 @@
 """The variational neural network of Oleksiienko, Tran and Iosifidis."""
 
-import threading
 from collections.abc import Iterable, Sequence
 from typing import Literal, Unpack, final
 
@@ -8,8 +7,6 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from tagi_cy import _validation as check
-from tagi_cy._compile import compile_plan
-from tagi_cy._kernels.plan import Plan
 from tagi_cy._model import Layerwise
 from tagi_cy._network import at_means
 from tagi_cy._propagation import GaussianInputs, propagate
@@ -48,8 +45,6 @@ class VariationalNetwork(SampledNetwork):
         if not stds:
             raise ValueError("A VariationalNetwork needs a layer such as VariationalLinear.")
         self._has_doubt, self._has_noise = None in stds, any(stds)
-        self._twins: dict[bool, tuple[list[Layer], Plan]] = {}
-        self._twins_lock = threading.Lock()
 
     def _settings(self) -> State:
         return {}
@@ -64,24 +59,8 @@ class VariationalNetwork(SampledNetwork):
         change = self._run(rows, len(values), twin=True) - values
         return np.minimum(np.mean(change**2, axis=0) / 2, var)
 
-    def _moment_plan(self, noisy: bool) -> Plan:
-        """A float64 twin that carries moments, with today's weights and no doubt about them."""
-        with self._twins_lock:
-            if noisy not in self._twins:
-                layers = [layer.copy() for layer in self._layers]
-                builder = Builder(moments=True, noisy=noisy)
-                plan = compile_plan(layers, self._shape, check.FLOATS[0], builder=builder)
-                plan.var[:] = 0
-                self._twins[noisy] = layers, plan
-            layers, plan = self._twins[noisy]
-            for own, twin in zip(walk(self._layers), walk(layers), strict=True):
-                for name, array in own.arrays.items():
-                    if name.endswith("mean"):
-                        twin.arrays[name][...] = array
-            return plan
-
     def _moments(self, inputs: GaussianInputs, full: bool, noisy: bool = True) -> Moments:
-        plan = self._moment_plan(noisy)
+        plan = self._twin_plan(f"noisy={noisy}", Builder(sampled=True, moments=True, noisy=noisy))
         return propagate(plan, RULES["exact"], inputs, full, True, self._n_threads)
 
     def propagate(

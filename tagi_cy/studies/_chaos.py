@@ -35,12 +35,13 @@ def _cheapest_terms(costs: Array) -> list[Term]:
     return terms
 
 
-def _orthonormal(u: Array, degree: int, bounded: bool) -> list[Array]:
-    """Legendre's polynomials of the probability, or Hermite's of the normal score u."""
+def _orthonormal(u: Array, degree: int) -> list[Array]:
+    """Legendre's polynomials of the probability of the normal score u. Being bounded, they cannot
+    be wild where the fit had no points, as Hermite's are."""
     from scipy.special import ndtr
 
     k = np.arange(1, degree + 1)
-    x, steps = (2 * ndtr(u) - 1, k / np.sqrt(4 * k * k - 1)) if bounded else (u, np.sqrt(k))
+    x, steps = 2 * ndtr(u) - 1, k / np.sqrt(4 * k * k - 1)
     values = [np.ones_like(x), x / steps[0]]
     for below, step in pairwise(steps):
         values.append((x * values[-1] - below * values[-2]) / step)
@@ -51,9 +52,9 @@ class Chaos:
     """Fitted to y (n, Y) at the normal scores u (n, X), with more terms for the inputs of greater
     `importance`. An output that it fits badly gets no polynomial."""
 
-    def __init__(self, u: Array, y: Array, importance: Array, bounded: list[bool]) -> None:
+    def __init__(self, u: Array, y: Array, importance: Array) -> None:
         costs = 1 - 0.25 * np.log(importance / (importance.max() + 1e-300) + 1e-12)
-        self.terms, self.bounded = _cheapest_terms(costs), bounded
+        self.terms, self.width = _cheapest_terms(costs), u.shape[1]
         basis, held = self._basis(u), len(u) // 8
         train = basis[:, held:]
         gram = train @ train.T + 1e-6 * len(u) * np.eye(len(basis))
@@ -63,7 +64,7 @@ class Chaos:
 
     def _basis(self, u: Array) -> Array:
         degrees = dict(sorted(term[-1] for term in self.terms[1:]))
-        factors = {k: _orthonormal(u[:, k], d, self.bounded[k]) for k, d in degrees.items()}
+        factors = {k: _orthonormal(u[:, k], d) for k, d in degrees.items()}
         rows = dict(zip(self.terms, basis := np.ones((len(self.terms), len(u))), strict=True))
         for term in self.terms[1:]:
             k, degree = term[-1]
@@ -76,7 +77,7 @@ class Chaos:
 
     def averages(self) -> Array:
         """Its mean, its second moment, and each input's first and total partial variances."""
-        involves = np.zeros((len(self.bounded), len(self.terms)))
+        involves = np.zeros((self.width, len(self.terms)))
         for index, term in enumerate(self.terms):
             involves[[k for k, _ in term], index] = 1
         squares, alone = self.weights**2, involves * (involves.sum(axis=0) == 1)
@@ -86,7 +87,7 @@ class Chaos:
 
     def pairs(self) -> Array:
         """(X, X, Y): the variance of each pair's interaction."""
-        result = np.zeros((len(self.bounded), len(self.bounded), self.weights.shape[1]))
+        result = np.zeros((self.width, self.width, self.weights.shape[1]))
         for term, weights in zip(self.terms, self.weights, strict=True):
             if len(term) == 2:
                 result[term[0][0], term[1][0]] += weights**2

@@ -123,13 +123,6 @@ class Inputs:
         columns = zip(self._marginals, scores.T, strict=True)
         return np.column_stack([marginal.value(score) for marginal, score in columns])
 
-    def bounded(self) -> list[bool]:
-        """Whether each input's values level off in both tails, as a uniform one's do."""
-        far, farther = np.transpose(
-            [np.ptp(m.value(np.array([[-3.0, 3], [-6, 6]])), axis=1) for m in self._marginals]
-        )
-        return list(farther <= 1.2 * far)
-
     def box(self) -> Array:
         """(2, X): each input's support, or its 0.1% and 99.9% points where that is endless."""
         ends = []

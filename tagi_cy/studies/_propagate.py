@@ -17,6 +17,7 @@ from tagi_cy.studies._inputs import Inputs
 from tagi_cy.studies._sampling import check_tolerance, error_of, refine
 
 MOST_POINTS = 2**23
+LEVELS = 0.025, 0.5, 0.975
 
 
 class Propagation:
@@ -57,6 +58,10 @@ class Propagation:
     def quantile(self, levels: ArrayLike) -> Any:
         """Each output's quantiles, by sampling. For far tails use `exceedance`."""
         return self._study.shaped(np.quantile(self._outcomes, np.asarray(levels, float), 0), -1)
+
+    def quantile_table(self) -> str:
+        columns = {f"{level:.1%}": self.quantile(level) for level in LEVELS}
+        return table("quantiles", self._study.output_names, columns)
 
     @functools.cached_property
     def _derivatives(self) -> tuple[Array, Array]:

@@ -128,7 +128,7 @@ class Indices:
         pilot = _pick_and_freeze(mean, self._pair(u[: min(32, self._block)]), self._centre)
         importance = np.max(pilot[-len(inputs) :] / (pilot[1] + 1e-300), axis=1)
         u = u[:, : len(inputs)]
-        chaos = Chaos(u, mean(inputs.from_normal(u)) - self._centre, importance, inputs.bounded())
+        chaos = Chaos(u, mean(inputs.from_normal(u)) - self._centre, importance)
         return chaos if chaos.weights.any() else None
 
     def _sample(self, tolerance: float) -> None:

@@ -152,12 +152,19 @@ class Fitted:
             raise ValueError("the posterior does not fit the columns")
         scores = dict(state["cross_validation"])
         scores["names"] = scores["names"] and tuple(scores["names"])
-        return cls(
+        fitted = cls(
             inputs,
             outputs,
             posterior,
             Calibration.from_state(state["calibration"]),
             Validation(**scores),
             bool(state["noise_known"]),
-            state["n_rows"],
+            check.whole_number(state["n_rows"], "n_rows"),
         )
+        # Whatever else does not fit together shows in a prediction.
+        with serial_blas:
+            moments = np.array(fitted.moments(inputs.standardise(np.tile(inputs.centre, (2, 1)))))
+        check.shaped(moments, "a prediction", (3, 2, len(outputs.centre)))
+        check.require_finite(moments[0], "a prediction")
+        check.require_non_negative(moments[1:], "a prediction's variance")
+        return fitted

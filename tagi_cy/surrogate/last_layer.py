@@ -15,10 +15,9 @@ from tagi_cy import _validation as check
 from tagi_cy._limits import require_memory
 from tagi_cy._network import Network
 from tagi_cy._runtime import parallel_map
-from tagi_cy._tangents import derivative_moments
 from tagi_cy._types import Array, State
 from tagi_cy.surrogate.diagonal import Features, cross_fit, describe_network
-from tagi_cy.surrogate.layerwise import stack_of
+from tagi_cy.surrogate.layerwise import fixed_network, stack_of
 from tagi_cy.surrogate.posterior import (
     LEAST_NOISE,
     Data,
@@ -135,9 +134,12 @@ class LastLayerPosterior(Posterior):
     def difference_var(self, a: Array, b: Array) -> Array:
         return self._variance(self.features(a) - self.features(b))
 
+    @functools.cached_property
+    def _mean_network(self) -> Network:
+        return fixed_network(self.layerwise().stack, self.features.network.layers[1])
+
     def jacobian(self, x: Array) -> Array:
-        slopes = derivative_moments(self.features.network.layers[:-1], x, uncertain=False)[0]
-        return np.asarray(self.weights[:, :-1] @ slopes)
+        return self._mean_network.jacobian(x)
 
     def layerwise(self) -> Layered:
         stack = [*stack_of(self.features.network)[:-1], self.weights.T]

@@ -1,0 +1,173 @@
+"""The commands. Results go to standard output, and all else to standard error."""
+
+import csv
+import sys
+from argparse import Namespace
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import tagi_cy as tg
+from tagi_cy._extras import import_extra
+from tagi_cy._model import Model
+from tagi_cy._types import Array
+from tagi_cy.cli.distributions import read_inputs
+from tagi_cy.cli.numbers import holds_text, input_columns, read_numbers
+from tagi_cy.cli.report import MARK, page
+from tagi_cy.cli.tables import Table, find, read_table
+from tagi_cy.studies._checks import Study
+
+
+def say(text: str) -> None:
+    print(f"tagi-cy: {text}", file=sys.stderr)
+
+
+def _as_text(cell: Any) -> str:
+    """A spreadsheet runs a cell that starts like a formula, unless an apostrophe leads."""
+    text = str(cell)
+    return f"'{text}" if text.lstrip()[:1] in tuple("=+-@＝＋－＠") else text
+
+
+def write_csv(names: Sequence[str], values: Array, labels: Sequence[Sequence[Any]] = ()) -> None:
+    """Text is always quoted, so that no locale's separator can start a new cell inside it."""
+    if hasattr(sys.stdout, "reconfigure"):
+        sys.stdout.reconfigure(encoding="utf-8")
+    writer = csv.writer(sys.stdout, lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC)
+    writer.writerow(map(_as_text, names))
+    texts = ([_as_text(column[row]) for column in labels] for row in range(len(values)))
+    writer.writerows(text + row.tolist() for text, row in zip(texts, values, strict=True))
+
+
+def _require_replaceable(path: Path, start: bytes) -> None:
+    """Checked before the work. Only a file of the same kind is ever replaced."""
+    if not path.parent.is_dir():
+        raise FileNotFoundError(f"Cannot write {path}: there is no folder {path.parent}.")
+    if path.exists():
+        with path.open("rb") as file:
+            if (head := file.read(200)) and start not in head:
+                raise FileExistsError(
+                    f"{path} exists and is another kind of file. Choose another name."
+                )
+
+
+def _study(options: Namespace) -> Study:
+    model = tg.load(options.model)
+    if not isinstance(model, Model):
+        raise ValueError(f"{options.model} holds a classifier, and the commands take regressions.")
+    return Study.of(model, judge=False)
+
+
+def _table(options: Namespace, path: Path, wanted: Sequence[str]) -> tuple[Table, list[int]]:
+    table = read_table(path, wanted, options.sheet, options.encoding)
+    return table, [find(name, table.names, path) for name in wanted]
+
+
+def _inputs(options: Namespace, study: Study) -> tg.Inputs:
+    from scipy import stats
+
+    if options.inputs is not None:
+        return read_inputs(options.inputs, study.input_names)
+    if (bounds := study.model.bounds) is None:
+        raise ValueError("The model has no training data to go by: pass --inputs.")
+    say("Without --inputs, the inputs are uniform over the training data's range.")
+    marginals = (stats.uniform(low, high - low) if high > low else low for low, high in bounds.T)
+    return tg.Inputs(dict(zip(study.input_names, marginals, strict=True)))
+
+
+def fit(options: Namespace) -> None:
+    """Fit a surrogate to a table of runs, and print its cross-validated error."""
+    _require_replaceable(options.output, b"arrays/0.npy")
+    table, named = _table(
+        options, options.table, [*options.target, *(options.columns or ()), *options.ignore]
+    )
+    if len(set(named)) < len(named):
+        raise ValueError("A column is named twice among --target, --columns and --ignore.")
+    targets, inputs = (
+        named[: len(options.target)],
+        named[len(options.target) :][: len(options.columns or ())],
+    )
+    inputs = inputs or input_columns(table, named)
+    names = [table.names[k] for k in inputs + targets]
+    advice = None if options.skip_failed else " Pass --skip-failed to leave out such runs."
+    values = read_numbers(table, inputs + targets, options.decimal, advice)
+    frame = import_extra("pandas", "cli").DataFrame(values, columns=names)
+    x, y = frame.iloc[:, : len(inputs)], frame.iloc[:, len(inputs) :]
+    for note in table.notes:
+        say(note)
+    shown = ", ".join(names[: min(len(inputs), 20)]) + ", ..." * (len(inputs) > 20)
+    say(f"Fitting {len(values):,} runs of {len(inputs):,} inputs: {shown}.")
+    y = y.iloc[:, 0] if len(targets) == 1 else y
+    model = tg.Surrogate(seed=options.seed).fit(
+        x, y, options.noise_std, skip_failed=options.skip_failed
+    )
+    model.save(options.output)
+    if model.n_skipped:
+        say(f"Left out {model.n_skipped:,} incomplete runs.")
+    print(model)
+    Study.of(model)  # which warns of a poor fit
+    say(f"Wrote {options.output}.")
+
+
+def predict(options: Namespace) -> None:
+    """Print the outputs' mean, std and interval for each row of a table, as CSV."""
+    study = _study(options)
+    table, columns = _table(options, options.table, study.input_names)
+    x = read_numbers(table, columns, options.decimal)
+    labels = [
+        k
+        for k, name in enumerate(table.names)
+        if k not in columns and name and holds_text(table, k)
+    ]
+    p = study.model.predict(x)
+    results = np.stack([p.mean, p.std, *p.interval(options.level)], axis=-1).reshape(len(x), -1)
+    for note in table.notes:
+        say(note)
+    Study.of(study.model).check_range(x, "the rows")
+    names = [f"{y}_{part}" for y in study.output_names for part in ("mean", "std", "low", "high")]
+    names = [*(table.names[k] for k in labels), *study.input_names, *names]
+    write_csv(names, np.hstack([x, results]), [table.cells[k].tolist() for k in labels])
+
+
+def propagate(options: Namespace) -> None:
+    """Print the outputs' mean, std, parts of the variance and quantiles."""
+    study = _study(options)
+    result = tg.propagate(study.model, _inputs(options, study), seed=options.seed)
+    print(result, result.quantile_table(), sep="\n\n")
+
+
+def sobol(options: Namespace) -> None:
+    """Print each input's share of the outputs' variance."""
+    study = _study(options)
+    print(tg.sobol(study.model, _inputs(options, study), seed=options.seed))
+
+
+def suggest(options: Namespace) -> None:
+    """Print the next simulator runs, as CSV."""
+    study = _study(options)
+    output = options.target and find(options.target, study.output_names, "The model")
+    settings = {"threshold": options.threshold, "output": output, "seed": options.seed}
+    x = tg.suggest(study.model, _inputs(options, study), options.n, options.goal, **settings)
+    write_csv(study.input_names, x)
+
+
+def export(options: Namespace) -> None:
+    """Write a model as C source with a Fortran module."""
+    for path in tg.export_c(tg.load(options.model), options.output, options.name):
+        say(f"Wrote {path}.")
+
+
+def report(options: Namespace) -> None:
+    """Write one HTML page with a model's validation, pictures and indices."""
+    _require_replaceable(options.output, MARK.encode())
+    study, test = _study(options), None
+    inputs = _inputs(options, study)
+    if options.test is not None:
+        table, columns = _table(options, options.test, [*study.input_names, *study.output_names])
+        test = np.hsplit(read_numbers(table, columns, options.decimal), [len(study.input_names)])
+    source = options.inputs.name if options.inputs else "uniform over the training data's range"
+    options.output.write_text(
+        page(options.model.name, study.model, inputs, source, test, options.seed), "utf-8"
+    )
+    say(f"Wrote {options.output}.")

@@ -1,0 +1,147 @@
+"""One HTML page on a model, with its pictures inside it."""
+
+import base64
+import functools
+import io
+from collections.abc import Callable, Iterator, Sequence
+from html import escape
+from typing import Any
+
+import numpy as np
+
+from tagi_cy import plot
+from tagi_cy._extras import import_extra
+from tagi_cy._model import Model
+from tagi_cy._types import Array
+from tagi_cy.studies import Inputs, propagate, sobol
+from tagi_cy.studies._checks import Study
+from tagi_cy.studies._propagate import LEVELS
+from tagi_cy.surrogate import Surrogate, Validation
+
+MARK = '<meta name="generator" content="tagi-cy">'
+MOST_OUTPUTS, MOST_ROWS, SLICES = 8, 50, 3
+STYLE = """
+body { font: 16px/1.5 system-ui, sans-serif; max-width: 62rem; margin: 2rem auto; padding: 0 1rem;
+       color: #1a1a1a; background: #fff; overflow-wrap: anywhere }
+h2 { margin-top: 2.5rem; border-bottom: 1px solid #ccc }
+.table { overflow-x: auto }
+table { border-collapse: collapse; font-variant-numeric: tabular-nums; overflow-wrap: normal }
+th, td { padding: .2rem .8rem; text-align: right; border-bottom: 1px solid #e4e4e4 }
+tr > :first-child { text-align: left }
+img { width: 20rem; max-width: 100% }
+.warning { background: #fff3d6; border-left: 4px solid #e69f00; padding: .5rem 1rem }
+"""
+
+
+def _paragraph(text: str, kind: str = "text") -> str:
+    return f'<p class="{kind}">{escape(text)}</p>'
+
+
+def _table(corner: str, labels: Sequence[str], columns: dict[str, Any], form: str = ".5g") -> str:
+    head = "".join(f"<th>{escape(name)}</th>" for name in (corner, *columns))
+    values = np.column_stack([np.ravel(column) for column in columns.values()])
+    rows = "".join(
+        f"<tr><td>{escape(label)}</td>{''.join(f'<td>{value:{form}}</td>' for value in row)}</tr>"
+        for label, row in zip(labels[:MOST_ROWS], values, strict=False)
+    )
+    more = _paragraph(f"And {len(labels) - MOST_ROWS:,} more.") * (len(labels) > MOST_ROWS)
+    return f'<div class="table"><table><tr>{head}</tr>{rows}</table></div>{more}'
+
+
+def _picture(draw: Callable[..., Any], description: str) -> str:
+    figure = import_extra("matplotlib.figure", "plot").Figure(
+        figsize=(4.4, 3.4), layout="constrained"
+    )
+    draw(ax=figure.subplots())
+    figure.savefig(image := io.BytesIO(), format="png", dpi=140, metadata={"Software": None})
+    data = base64.b64encode(image.getvalue()).decode()
+    return f'<img alt="{escape(description)}" src="data:image/png;base64,{data}">'
+
+
+def _scores(scores: Validation, names: Sequence[str]) -> str:
+    columns = {"Q²": scores.q2, "RMSE": scores.rmse, "inside the 95% interval": scores.coverage}
+    return _table("output", names, columns | {"log-likelihood": scores.log_likelihood}, ".6g")
+
+
+def _validation(study: Study, test: Sequence[Array] | None) -> Iterator[str]:
+    model, names = study.model, study.output_names
+    yield "<h2>Validation</h2>"
+    if isinstance(model, Surrogate):
+        yield _paragraph(
+            f"The {model.cross_validation.n_rows:,} training runs, each as if held out:"
+        )
+        yield _scores(model.cross_validation, names)
+    if test is None:
+        yield _paragraph("Pass unseen runs with --test for parity and calibration pictures.")
+        return
+    mean, doubt, noise = study.moments(test[0])
+    yield _paragraph(f"The {len(mean):,} test runs:")
+    yield _scores(Validation.of(test[1], mean, doubt + noise, False, None), names)
+    for k, name in enumerate(names[:MOST_OUTPUTS]):
+        for draw in plot.parity, plot.calibration:
+            yield _picture(
+                functools.partial(draw, model, *test, output=k), f"{draw.__name__} of {name}"
+            )
+
+
+def page(
+    title: str, model: Model, inputs: Inputs, source: str, test: Sequence[Array] | None, seed: int
+) -> str:
+    study, moments = Study.of(model, judge=False), propagate(model, inputs, seed=seed)
+    indices = sobol(model, inputs, seed=seed) if inputs.independent else None
+    outputs, names, box = study.output_names, study.input_names, inputs.box()
+    notes = dict.fromkeys(moments.notes + (indices.notes if indices else []))
+    columns = {"mean": moments.mean, "std": moments.std}
+    columns |= {f"{level:.1%}": moments.quantile(level) for level in LEVELS}
+    parts = {
+        "from the inputs": moments.input_var,
+        "model's doubt": moments.epistemic_var,
+        "noise": moments.noise_var,
+    }
+    body = [
+        f"<h1>{escape(title)}</h1>",
+        _paragraph(repr(model).partition("\n")[0][:500]),
+        *(_paragraph(note, "warning") for note in notes),
+        *_validation(study, test),
+        "<h2>Distribution of the outputs</h2>",
+        _paragraph(
+            f"Inputs: {source}. Method: {moments.method}, with an error of {moments.error:.1e} of the std."
+        ),
+        _table("output", outputs, columns),
+        _paragraph("The parts of the variance:"),
+        _table("output", outputs, parts),
+    ]
+    for k, output in enumerate(outputs[:MOST_OUTPUTS]):
+        body.append(f"<h2>{escape(output)}</h2>")
+        body.append(
+            _picture(
+                functools.partial(plot.distribution, moments, output=k), f"density of {output}"
+            )
+        )
+        order = np.arange(len(names))
+        if indices is None:
+            body.append(_paragraph("Correlated inputs have no Sobol' indices."))
+        else:
+            first, total = np.atleast_2d(indices.first)[k], np.atleast_2d(indices.total)[k]
+            order = np.argsort(-total, kind="stable")
+            body.append(
+                _picture(
+                    functools.partial(plot.sobol, indices, output=k), f"Sobol' indices of {output}"
+                )
+            )
+            shares = {"first index": first[order], "total index": total[order]}
+            body.append(_table("input", [names[j] for j in order], shares, ".4f"))
+        body.append(_paragraph("Along single inputs, with the others at their medians:"))
+        at = inputs.from_normal(np.zeros((1, len(names))))
+        for j in order[box[0, order] < box[1, order]][:SLICES]:
+            draw = functools.partial(plot.prediction, model, j, at=at, limits=box[:, j], output=k)
+            body.append(_picture(draw, f"{output} along {names[j]}"))
+    if len(outputs) > MOST_OUTPUTS:
+        body.append(_paragraph(f"Only the first {MOST_OUTPUTS} outputs have pictures."))
+    head = f'<meta charset="utf-8">{MARK}<meta name="viewport" content="width=device-width">'
+    head += f"<title>{escape(title)}</title><style>{STYLE}</style>"
+    return (
+        f'<!doctype html><html lang="en"><head>{head}</head><body>\n'
+        + "\n".join(body)
+        + "\n</body></html>\n"
+    )

@@ -1,0 +1,186 @@
+"""Pictures of models and studies. Each draws on `ax`, or on a new figure, and returns the axes."""
+
+from collections.abc import Sequence
+from statistics import NormalDist
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from tagi_cy import _validation as check
+from tagi_cy._extras import import_extra
+from tagi_cy._layered import LayeredModel
+from tagi_cy._model import Model
+from tagi_cy._runs import read_runs
+from tagi_cy._types import Array
+from tagi_cy.studies._checks import Study, position
+from tagi_cy.studies._propagate import Propagation
+from tagi_cy.studies._sobol import Indices
+
+BLUE, ORANGE, GREY = "#0044AA", "#E69F00", "0.45"
+MOST_POINTS, MOST_BARS = 2000, 20
+Column = int | str | None
+
+
+def _axes(ax: Any) -> Any:
+    return ax or import_extra("matplotlib.pyplot", "plot").subplots(layout="constrained")[1]
+
+
+def _plain(name: str) -> str:
+    """Dollar signs would start a formula."""
+    return name.replace("$", r"\$")
+
+
+def _output(study: Study, output: Column) -> tuple[int, str]:
+    k = position(output, study.output_names, "output")
+    return k, _plain(study.output_names[k])
+
+
+def prediction(
+    model: Model,
+    along: Column = None,
+    *,
+    at: ArrayLike | None = None,
+    limits: Sequence[float] | None = None,
+    output: Column = None,
+    ax: Any = None,
+) -> Any:
+    """The mean along one input, with 95% bands of the doubt alone and with the noise.
+
+    The other inputs stay `at` a point. It and the `limits` default to the middle and the ends of
+    the training data.
+    """
+    study, bounds = Study.of(model, judge=False), model.bounds
+    j, (k, name) = position(along, study.input_names, "along"), _output(study, output)
+    if bounds is None and (limits is None or (at is None and model.n_inputs > 1)):
+        raise ValueError("The model has no training data to go by: pass limits and at.")
+    ends = np.zeros((2, model.n_inputs)) if bounds is None else bounds
+    centre = (
+        ends.mean(axis=0)
+        if at is None
+        else check.as_rows(at, "at", model.n_inputs, model.input_names)[0]
+    )
+    x, (low, high) = (
+        np.tile(centre.astype(float), (200, 1)),
+        ends[:, j] if limits is None else limits,
+    )
+    x[:, j] = np.linspace(low, high, 200)
+    (mean, doubt, noise), ax = (a[:, k] for a in study.moments(x)), _axes(ax)
+    for var, colour, label in (doubt + noise, ORANGE, "with noise"), (doubt, BLUE, "doubt alone"):
+        half = 1.96 * np.sqrt(var)
+        ax.fill_between(
+            x[:, j],
+            mean - half,
+            mean + half,
+            color=colour,
+            alpha=0.3,
+            linewidth=0,
+            label=f"95%, {label}",
+        )
+    ax.plot(x[:, j], mean, color=BLUE, label="mean")
+    ax.set(xlabel=_plain(study.input_names[j]), ylabel=name)
+    ax.legend()
+    return ax
+
+
+def _compared(
+    model: Model, x: ArrayLike, y: ArrayLike, output: Column
+) -> tuple[Array, Array, Array, str]:
+    """One output's observed values, predicted means and stds, and name."""
+    study = Study.of(model, judge=False)
+    k, name = _output(study, output)
+    runs = read_runs(x, y, None, False, model._columns, (model.n_inputs, model.n_outputs))
+    mean, doubt, noise = (a[:, k] for a in study.moments(runs.x))
+    return runs.y[:, k], mean, np.sqrt(doubt + noise), name
+
+
+def parity(
+    model: Model, x: ArrayLike, y: ArrayLike, *, output: Column = None, ax: Any = None
+) -> Any:
+    """Predicted against observed, with 95% intervals, for up to 2,000 unseen runs."""
+    truth, mean, std, name = _compared(model, x, y, output)
+    ax, shown = _axes(ax), slice(None, None, 1 + (len(truth) - 1) // MOST_POINTS)
+    ax.errorbar(
+        truth[shown],
+        mean[shown],
+        1.96 * std[shown],
+        fmt="o",
+        markersize=3,
+        color=BLUE,
+        elinewidth=0.6,
+        alpha=0.7,
+    )
+    ends = [truth.min(), truth.max()]
+    ax.plot(ends, ends, color=GREY, linewidth=1)
+    ax.set(xlabel=f"observed {name}", ylabel=f"predicted {name}, with 95% interval")
+    return ax
+
+
+def calibration(
+    model: Model, x: ArrayLike, y: ArrayLike, *, output: Column = None, ax: Any = None
+) -> Any:
+    """The share of unseen runs that each central interval holds, beside what chance allows."""
+    truth, mean, std, name = _compared(model, x, y, output)
+    levels, ax = np.linspace(0.01, 0.99, 99), _axes(ax)
+    covered = [
+        np.mean(abs(truth - mean) <= NormalDist().inv_cdf((1 + level) / 2) * std)
+        for level in levels
+    ]
+    chance = 1.96 * np.sqrt(levels * (1 - levels) / len(truth))
+    ax.fill_between(levels, levels - chance, levels + chance, color="0.85", label="if calibrated")
+    ax.plot(levels, covered, color=BLUE, label="observed")
+    ax.set(
+        xlabel=f"level of the interval for {name}",
+        ylabel="share of runs inside",
+        xlim=(0, 1),
+        ylim=(0, 1),
+    )
+    ax.legend(loc="lower right")
+    return ax
+
+
+def distribution(result: Propagation, *, output: Column = None, ax: Any = None) -> Any:
+    """An output's density from `tagi_cy.propagate`, with its mean and its central 95%."""
+    (k, name), ax = _output(result._study, output), _axes(ax)
+    values = result._outcomes[:, k]
+    far_low, low, high, far_high = np.quantile(values, [0.0005, 0.025, 0.975, 0.9995])
+    margin = 0 if far_high - far_low > 1e-12 * abs(far_high) else 0.5 + 0.01 * abs(far_high)
+    ax.hist(
+        values, 60, range=(far_low - margin, far_high + margin), density=True, color=BLUE, alpha=0.5
+    )
+    ax.axvline(np.ravel(result.mean)[k], color=BLUE, label="mean")
+    ax.axvline(low, color=GREY, linestyle="--", label="2.5% and 97.5%")
+    ax.axvline(high, color=GREY, linestyle="--")
+    ax.set(xlabel=name, ylabel="density")
+    ax.legend()
+    return ax
+
+
+def sobol(indices: Indices, *, output: Column = None, ax: Any = None) -> Any:
+    """The first and total indices of the 20 inputs that matter most, with their intervals."""
+    (k, name), names, ax = _output(indices._study, output), indices._study.input_names, _axes(ax)
+    order = np.argsort(-np.atleast_2d(indices.total)[k], kind="stable")[:MOST_BARS]
+    for kind, offset, colour in ("first", -0.2, BLUE), ("total", 0.2, ORANGE):
+        arrays = getattr(indices, kind), *getattr(indices, f"{kind}_interval")
+        value, low, high = (np.atleast_2d(array)[k, order] for array in arrays)
+        errors = np.clip([value - low, high - value], 0, None)
+        ax.barh(np.arange(len(order)) + offset, value, 0.4, xerr=errors, color=colour, label=kind)
+    ax.set_yticks(range(len(order)), [_plain(names[j]) for j in order])
+    ax.set(xlabel=f"share of the variance of {name}", ylim=(len(order) - 0.4, -0.6))
+    ax.legend(loc="lower right")
+    return ax
+
+
+def history(network: LayeredModel, *, ax: Any = None) -> Any:
+    """The training error in each epoch of the latest fit, for up to ten outputs."""
+    if not isinstance(network, LayeredModel) or len(network.history) == 0:
+        raise ValueError("A history needs a Network or a sampled network that has been fitted.")
+    errors, ax = network.history, _axes(ax)
+    names = Study.of(network).output_names[:10]
+    lines = ax.plot(
+        np.arange(1, len(errors) + 1), errors[:, :10], marker="." if len(errors) < 30 else ""
+    )
+    ax.set(xlabel="epoch", ylabel="training RMSE", yscale="log" if errors.min() > 0 else "linear")
+    ax.xaxis.get_major_locator().set_params(integer=True)
+    ax.legend(lines, map(_plain, names))
+    return ax
