@@ -51,7 +51,7 @@ def read_cifar(folder: Path) -> list[np.ndarray]:
 
 @functools.cache
 def load(folder: Path, family: str) -> Data | None:
-    """Standardised images and their labels, for training and for testing, if the folder has them."""
+    """Standardised images and labels, for training and for testing, if the folder has them."""
     if not any(folder.rglob("t10k-images*" if family == "mnist" else "test_batch.bin")):
         return None
     x, labels, test_x, test_labels = (read_mnist if family == "mnist" else read_cifar)(folder)

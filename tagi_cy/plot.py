@@ -66,14 +66,14 @@ def prediction(
     )
     x[:, j] = np.linspace(low, high, 200)
     (mean, doubt, noise), ax = (a[:, k] for a in study.moments(x)), _axes(ax)
-    for var, colour, label in (doubt + noise, ORANGE, "with noise"), (doubt, BLUE, "doubt alone"):
+    bands = (doubt + noise, "#F7DFA8", "with noise"), (doubt, "#A9C0E6", "doubt alone")
+    for var, colour, label in bands:
         half = 1.96 * np.sqrt(var)
         ax.fill_between(
             x[:, j],
             mean - half,
             mean + half,
             color=colour,
-            alpha=0.3,
             linewidth=0,
             label=f"95%, {label}",
         )
@@ -151,8 +151,8 @@ def distribution(result: Propagation, *, output: Column = None, ax: Any = None) 
     ax.axvline(np.ravel(result.mean)[k], color=BLUE, label="mean")
     ax.axvline(low, color=GREY, linestyle="--", label="2.5% and 97.5%")
     ax.axvline(high, color=GREY, linestyle="--")
-    ax.set(xlabel=name, ylabel="density")
-    ax.legend()
+    ax.set(xlabel=name, ylabel="density", ylim=(0, 1.2 * ax.get_ylim()[1]))
+    ax.legend(loc="upper center", ncols=2, framealpha=1)
     return ax
 
 

@@ -71,7 +71,7 @@ class TAGIRegressor(base.MultiOutputMixin, base.RegressorMixin, base.BaseEstimat
 
 
 class TAGIClassifier(base.ClassifierMixin, base.BaseEstimator):  # type: ignore[misc,name-defined]
-    """A `Classifier` on a dense TAGI network and standardised inputs; once fitted it is `model_`."""
+    """A `Classifier` on a dense network and standardised inputs; once fitted it is `model_`."""
 
     def __init__(
         self,

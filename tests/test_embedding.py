@@ -22,14 +22,18 @@ from tagi_cy.embed cimport Evaluator
 def predict(Evaluator evaluator, const double[:, ::1] x, double[:, :, ::1] out):
     cdef int status
     with nogil:
-        status = evaluator.predict(x.shape[0], &x[0, 0], &out[0, 0, 0], &out[1, 0, 0], &out[2, 0, 0])
+        status = evaluator.predict(
+            x.shape[0], &x[0, 0], &out[0, 0, 0], &out[1, 0, 0], &out[2, 0, 0]
+        )
     return status
 
 def propagate(Evaluator evaluator, double[::1] mean, double[:, ::1] cov, double[::1] mean_out,
               double[:, ::1] cov_out, double[:, ::1] cross):
     cdef int status
     with nogil:
-        status = evaluator.propagate(&mean[0], &cov[0, 0], &mean_out[0], &cov_out[0, 0], &cross[0, 0])
+        status = evaluator.propagate(
+            &mean[0], &cov[0, 0], &mean_out[0], &cov_out[0, 0], &cross[0, 0]
+        )
     return status
 """
 

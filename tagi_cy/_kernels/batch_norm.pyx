@@ -6,7 +6,7 @@ from libc.string cimport memset
 
 from tagi_cy._kernels.arrays cimport Table, read, write
 from tagi_cy._kernels.operations cimport Operation, Panel, fill_squares, padded_row
-from tagi_cy._kernels.state cimport Pass, Slot
+from tagi_cy._kernels.state cimport Pass, Slot, advance
 from tagi_cy._kernels.table cimport Matrix, address, matrix
 
 cdef double MOMENTUM = 0.1
@@ -38,7 +38,7 @@ cdef class ByChannel(Operation):
         memset(total, 0, 8 * self.channels)
         for row in range(p.rows):
             p.kernels.channel_sums(
-                self.pixels, self.channels, a + row * step, b + row * step if b != NULL else b, total
+                self.pixels, self.channels, a + row * step, advance(b, row * step), total
             )
         return total
 

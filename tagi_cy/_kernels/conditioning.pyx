@@ -7,7 +7,7 @@ from libc.string cimport memset
 
 from tagi_cy._kernels.arrays cimport load_inputs, read, slot_table
 from tagi_cy._kernels.noise cimport (
-    Evidence, Fit, Level, Observations, add_first_errors, learn_level, observe, start_level,
+    Evidence, Fit, Level, Observations, add_first_errors, learn_level, observe_outputs, start_level,
 )
 from tagi_cy._kernels.operations cimport Panel
 from tagi_cy._kernels.plan cimport Plan
@@ -100,7 +100,9 @@ cdef class Conditioning(Learner):
 
     cdef void observe(self, Driver* driver, Pass* p, Py_ssize_t first, double* sums) noexcept nogil:
         self.plan.forward(p, self.plan.n_steps)
-        observe(&self.data, p, driver.chosen + first, <Fit*>sums, <Evidence*>(<Fit*>sums + 1))
+        observe_outputs(
+            &self.data, p, driver.chosen + first, <Fit*>sums, <Evidence*>(<Fit*>sums + 1)
+        )
 
     cdef void inspect(self, Driver* driver, Py_ssize_t index) noexcept nogil:
         cdef Pass* p = driver.p

@@ -88,10 +88,8 @@ cdef class Conv(Operation):
 
     def layout(self):
         cdef Py_ssize_t step = self.layer.in_step, pixel = step * self.window.channels
-        return {
-            "weight": (self.layer.weights, (self.itemsize, step, pixel * self.window.size_x, pixel)),
-            "bias": (self.layer.biases, (self.itemsize,)),
-        }
+        strides = self.itemsize, step, pixel * self.window.size_x, pixel
+        return {"weight": (self.layer.weights, strides), "bias": (self.layer.biases, strides[:1])}
 
     cdef Py_ssize_t place(self, Py_ssize_t width, Py_ssize_t itemsize, Py_ssize_t offset) noexcept:
         cdef Py_ssize_t step = padded_row(self.channels, itemsize)
@@ -145,7 +143,7 @@ cdef class Conv(Operation):
         return self.tile_at(p, index // self.breadths * TILE_PIXELS, p.rows * self.pixels,
                             index % self.breadths, thread)
 
-    cdef inline void move_patches(self, Pass* p, Tile* tile, char* images, bint back) noexcept nogil:
+    cdef void move_patches(self, Pass* p, Tile* tile, char* images, bint back) noexcept nogil:
         p.kernels.move_patches(
             &self.window, images, p.slots[self.source].row_step, &tile.patches, back
         )
@@ -236,7 +234,8 @@ cdef class Conv(Operation):
             self.move_outputs(p, &tile, outputs, False)
             sums = self.weights(&tile, vector)
             multiply(p.kernels, panel.count, tile.n_channels, tile.patches.n_pixels,
-                     transposed(tile.patches.cells), tile.outputs, sums, sums if adds else nothing())
+                     transposed(tile.patches.cells), tile.outputs, sums,
+                     sums if adds else nothing())
             if panel.first + panel.count == self.depth:
                 sums = corner(biases_in(p, self.layer, vector), 0, tile.first_channel)
                 multiply(p.kernels, 1, tile.n_channels, tile.patches.n_pixels, ones(p),

@@ -92,8 +92,10 @@ cdef class Descent(Learner):
         return driver.vectors + ((1 + extra) * self.n_passes + 1 + index) * self.plan.size
 
     cdef void realise(self, Driver* driver, Py_ssize_t panel) noexcept nogil:
-        self.weights.realise(&self.plan.panels[panel], self.key, self.indices(driver),
-                             self.n_passes, self.realised(driver, 0, 0), self.realised(driver, 1, 0))
+        self.weights.realise(
+            &self.plan.panels[panel], self.key, self.indices(driver), self.n_passes,
+            self.realised(driver, 0, 0), self.realised(driver, 1, 0),
+        )
 
     cdef void begin_step(self, Driver* driver) noexcept nogil:
         cdef int k
@@ -240,7 +242,8 @@ cdef class Descent(Learner):
         else:
             multiply(self.plan.kernels, 1, n, self.n_passes,
                      transposed(corner(self.indices(driver), 0, plane)),
-                     matrix(driver.vectors + at, size, itemsize), matrix(out, 0, itemsize), nothing())
+                     matrix(driver.vectors + at, size, itemsize), matrix(out, 0, itemsize),
+                     nothing())
         return out
 
     cdef void descend(self, Driver* driver, Py_ssize_t index) noexcept nogil:

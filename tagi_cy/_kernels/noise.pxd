@@ -29,7 +29,7 @@ cdef void add_first_errors(
     const Observations* data, Pass* p, const cnp.int64_t* order, double* totals
 ) noexcept nogil
 cdef void start_level(Level* level, double error) noexcept nogil
-cdef void observe(
+cdef void observe_outputs(
     const Observations* data, Pass* p, const cnp.int64_t* order, Fit* fit, Evidence* evidence
 ) noexcept nogil
 cdef void learn_level(Level* level, Evidence evidence, Py_ssize_t rows) noexcept nogil

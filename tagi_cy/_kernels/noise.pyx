@@ -64,7 +64,7 @@ cdef inline void observe_shape(
     fit.resisted += (prior - var) * innovation * innovation
 
 
-cdef void observe(
+cdef void observe_outputs(
     const Observations* data, Pass* p, const cnp.int64_t* order, Fit* fit, Evidence* evidence
 ) noexcept nogil:
     """Write the outputs' innovations and precisions, and add to the batch's sums."""

@@ -33,7 +33,7 @@ cdef class Watch:
 
 cdef uint64_t enter_kernel_mode() noexcept nogil
 cdef void leave_kernel_mode(uint64_t host_mode) noexcept nogil
-cdef int begin_step(Pace* pace, int most, double work) noexcept nogil
+cdef int paced_threads(Pace* pace, int most, double work) noexcept nogil
 cdef void run(const Team* team, Task task, void* job, Py_ssize_t n, double work) noexcept nogil
 cdef void finish(const Team* team, Task task, void* job, Py_ssize_t n, double work) noexcept nogil
 

@@ -171,7 +171,7 @@ cdef void finish(const Team* team, Task task, void* job, Py_ssize_t n, double wo
     run(&deaf, task, job, n, work)
 
 
-cdef int begin_step(Pace* pace, int most, double work) noexcept nogil:
+cdef int paced_threads(Pace* pace, int most, double work) noexcept nogil:
     """The threads for the next step.
 
     Whether threads help a step of microseconds depends on whether their cores share a cache

@@ -11,7 +11,7 @@ import numpy as np
 from tagi_cy._kernels.arrays cimport load_inputs, table_of
 from tagi_cy._kernels.operations cimport Operation, Panel
 from tagi_cy._kernels.table cimport Rule, count_blocks, round_up, subkey
-from tagi_cy._kernels.team cimport Team, Watch, begin_step, member, run
+from tagi_cy._kernels.team cimport Team, Watch, member, paced_threads, run
 from tagi_cy._kernels.workspace cimport (
     TRAINING, Needs, Workspace, borrow, give_back, lanes_for, training_block,
 )
@@ -183,7 +183,7 @@ cdef bint step(Plan plan, Learner learner, Driver* driver) noexcept nogil:
     driver.panel_work = plan.size * (min(driver.held, rows) + 8.0)
     if plan.needs_tiles:
         driver.panel_work = plan.work * min(driver.held, rows)
-    p.team.n_threads = begin_step(
+    p.team.n_threads = paced_threads(
         driver.pace, driver.n_threads, 2 * plan.work * rows + driver.panel_work
     )
     memset(driver.sums, 0, 8 * driver.n_blocks * driver.sums_step)

@@ -14,7 +14,7 @@ from tagi_cy._extras import import_extra
 from tagi_cy._model import Model
 from tagi_cy._types import Array
 from tagi_cy.cli.distributions import read_inputs
-from tagi_cy.cli.numbers import holds_text, input_columns, read_numbers
+from tagi_cy.cli.numbers import input_columns, is_label, read_numbers
 from tagi_cy.cli.report import MARK, page
 from tagi_cy.cli.tables import Table, find, read_table
 from tagi_cy.studies._checks import Study
@@ -115,11 +115,7 @@ def predict(options: Namespace) -> None:
     study = _study(options)
     table, columns = _table(options, options.table, study.input_names)
     x = read_numbers(table, columns, options.decimal)
-    labels = [
-        k
-        for k, name in enumerate(table.names)
-        if k not in columns and name and holds_text(table, k)
-    ]
+    labels = [k for k in range(len(table.names)) if k not in columns and is_label(table, k)]
     p = study.model.predict(x)
     results = np.stack([p.mean, p.std, *p.interval(options.level)], axis=-1).reshape(len(x), -1)
     for note in table.notes:

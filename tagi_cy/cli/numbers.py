@@ -63,7 +63,8 @@ def _decimal_mark(table: Table, columns: Sequence[int]) -> str:
                     doubt = doubt or f"{table.place(line, column)}: {cell!r}"
     if doubt:
         raise ValueError(
-            f"{doubt} could have a decimal mark or thousands. Pass --decimal point or --decimal comma."
+            f"{doubt} could have a decimal mark or thousands. Pass --decimal point or "
+            "--decimal comma."
         )
     return "point"
 
@@ -103,12 +104,13 @@ def read_numbers(
         sums = others.sum(axis=0)
         if np.allclose(last, sums, 1e-6, 0) and np.all(others.std(axis=0) > 0):
             raise ValueError(
-                f"{table.path}, line {table.cells.index[-1]}: it is the sum of the other rows, not a run. Remove it."
+                f"{table.path}, line {table.cells.index[-1]}: it is the sum of the other rows, "
+                "not a run. Remove it."
             )
     return values
 
 
-def holds_text(table: Table, column: int) -> bool:
+def _holds_text(table: Table, column: int) -> bool:
     """Whether most of its first cells are no numbers. Numbers with a unit count as numbers, to be
     refused when they are read."""
     cells = [cell for cell in table.cells[column].iloc[:1000] if not _is_missing(cell)]
@@ -116,7 +118,13 @@ def holds_text(table: Table, column: int) -> bool:
         re.sub(r"^[$€£¥(]\s*|(?<=\d)\s*[^\d\s]{1,6}$", "", c) if isinstance(c, str) else c
         for c in cells
     )
-    return 2 * sum(map(_is_number, bare)) < max(len(cells), 1)
+    return 2 * sum(map(_is_number, bare)) < len(cells)
+
+
+def is_label(table: Table, column: int) -> bool:
+    name = key(table.names[column])
+    named = RUN_NAMES.fullmatch(name) or DATE_NAMES.fullmatch(name)
+    return bool(name and (named or _holds_text(table, column)))
 
 
 def _why_no_input(table: Table, column: int) -> str | None:
@@ -136,7 +144,7 @@ def _why_no_input(table: Table, column: int) -> str | None:
         )
     ):
         return "dates"
-    if not given.empty and holds_text(table, column):
+    if not given.empty and _holds_text(table, column):
         if 1 < given.nunique() <= len(given) / 2 and len(given) > 0.9 * min(len(cells), 1000):
             raise ValueError(
                 f"{table.path}: the column {name!r} has a few words that repeat, which may be an "

@@ -24,7 +24,7 @@ STYLE = """
 body { font: 16px/1.5 system-ui, sans-serif; max-width: 62rem; margin: 2rem auto; padding: 0 1rem;
        color: #1a1a1a; background: #fff; overflow-wrap: anywhere }
 h2 { margin-top: 2.5rem; border-bottom: 1px solid #ccc }
-.table { overflow-x: auto }
+.table { overflow-x: auto; margin: 1rem 0 }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums; overflow-wrap: normal }
 th, td { padding: .2rem .8rem; text-align: right; border-bottom: 1px solid #e4e4e4 }
 tr > :first-child { text-align: left }
@@ -105,7 +105,8 @@ def page(
         *_validation(study, test),
         "<h2>Distribution of the outputs</h2>",
         _paragraph(
-            f"Inputs: {source}. Method: {moments.method}, with an error of {moments.error:.1e} of the std."
+            f"Inputs: {source}. Method: {moments.method}, with an error of {moments.error:.1e} "
+            "of the std."
         ),
         _table("output", outputs, columns),
         _paragraph("The parts of the variance:"),
@@ -130,11 +131,13 @@ def page(
                 )
             )
             shares = {"first index": first[order], "total index": total[order]}
-            body.append(_table("input", [names[j] for j in order], shares, ".4f"))
+            body.append(_table("input", [names[int(j)] for j in order], shares, ".4f"))
         body.append(_paragraph("Along single inputs, with the others at their medians:"))
         at = inputs.from_normal(np.zeros((1, len(names))))
         for j in order[box[0, order] < box[1, order]][:SLICES]:
-            draw = functools.partial(plot.prediction, model, j, at=at, limits=box[:, j], output=k)
+            draw = functools.partial(
+                plot.prediction, model, j, at=at, limits=box[:, j].tolist(), output=k
+            )
             body.append(_picture(draw, f"{output} along {names[j]}"))
     if len(outputs) > MOST_OUTPUTS:
         body.append(_paragraph(f"Only the first {MOST_OUTPUTS} outputs have pictures."))

@@ -182,11 +182,13 @@ def _checked_rows(table: Table) -> Table:
         ragged = (filled != named).any(axis=1)
     if ragged.any():
         raise ValueError(
-            f"{table.path}, line {cells.index[ragged.argmax()]}: its cells do not line up with the header's {named.sum()} names."
+            f"{table.path}, line {cells.index[ragged.argmax()]}: its cells do not line up with "
+            f"the header's {named.sum()} names."
         )
     for line, row in cells.iloc[-6:].iterrows():
         if label := next((c for c in row if SUMMARY.fullmatch(str(c).casefold())), None):
             raise ValueError(
-                f"{table.path}, line {line}: {label!r} looks like a summary, not a run. Remove that row."
+                f"{table.path}, line {line}: {label!r} looks like a summary, not a run. Remove "
+                "that row."
             )
     return Table(table.path, table.names, cells, table.separator, table.notes)

@@ -37,7 +37,8 @@ def _elementwise(kind: str) -> Callable[..., Array] | None:
     if kind in ("Sigmoid", "Softplus"):
         return lambda z: _probed(ACTIVATIONS[kind](), z)
     functions: dict[str, Any] = {"Add": np.add, "Mul": np.multiply, "Div": np.divide, "Erf": erf}
-    return (functions | {"Greater": np.greater, "Where": np.where}).get(kind)
+    functions |= {"Greater": np.greater, "Where": np.where}
+    return functions.get(kind)
 
 
 def _window(kind: str, settings: dict[str, Any]) -> tuple[Any, Any]:
@@ -59,6 +60,8 @@ def _translate(kind: str, settings: dict[str, Any], x: Any, *more: Any) -> Any:
         return ARITHMETIC[kind.lower()](x, *more)
     if not isinstance(x, Path) or any(isinstance(other, Path) for other in more):
         raise UnsupportedError(f"this use of the operator {kind}")
+    operands: list[Any] = [*more, None, None]
+    weights, bias = operands[:2]
     if kind in ACTIVATIONS:
         require(
             kind,
@@ -69,15 +72,14 @@ def _translate(kind: str, settings: dict[str, Any], x: Any, *more: Any) -> Any:
     if kind == "LeakyRelu":
         return x.then(layers.LeakyReLU(settings.get("alpha", 0.01)))
     if kind in ("Gemm", "MatMul"):
-        weights, bias = (*more, None)[:2]
         require(kind, transA=(settings.get("transA", 0), 0), dimensions=(weights.ndim, 2))
         path = x.dense(
             settings.get("alpha", 1) * (weights if settings.get("transB") else weights.T), None
         )
         return path if bias is None else path.affine(1, settings.get("beta", 1) * bias)
     if kind == "Conv":
-        require(kind, dimensions=(more[0].ndim, 4))
-        return x.conv(*(*more, None)[:2], *_window(kind, settings))
+        require(kind, dimensions=(weights.ndim, 4))
+        return x.conv(weights, bias, *_window(kind, settings))
     if kind in ("MaxPool", "AveragePool"):
         stride, padding = _window(kind, settings)
         if kind == "AveragePool" and any(padding):
@@ -92,7 +94,7 @@ def _translate(kind: str, settings: dict[str, Any], x: Any, *more: Any) -> Any:
         return x.averaged() if settings.get("keepdims", 1) else x.averaged().reshaped((-1,))
     if kind == "BatchNormalization":
         require(kind, training_mode=(settings.get("training_mode", 0), 0))
-        return x.normalised(*more, settings.get("epsilon", 1e-5))  # type: ignore[call-arg]
+        return x.normalised(weights, bias, more[2], more[3], settings.get("epsilon", 1e-5))
     if kind == "Scaler":
         return x.affine(1, np.negative(settings.get("offset", 0))).affine(settings.get("scale", 1))
     if kind == "Flatten":

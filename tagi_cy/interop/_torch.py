@@ -105,9 +105,8 @@ def _module(module: Any, x: Path) -> Any:
         return x.conv(weight, bias, module.stride, padding)
     if name in ("BatchNorm1d", "BatchNorm2d"):
         require(name, track_running_stats=(module.track_running_stats, True))
-        return x.normalised(
-            weight, bias, *map(_numbers, (module.running_mean, module.running_var)), module.eps
-        )
+        mean, var = _numbers(module.running_mean), _numbers(module.running_var)
+        return x.normalised(weight, bias, mean, var, module.eps)
     if name.lower() not in FUNCTIONS:
         raise UnsupportedError(module)
     keys = getattr(module, "__constants__", ["output_size"] * hasattr(module, "output_size"))

@@ -156,14 +156,15 @@ class SampledNetwork(LayeredModel):
         self, x: Any, size: int, function: Callable[[Array], tuple[Array, ...]]
     ) -> list[Array]:
         """A function of rows that holds `size` numbers for each."""
-        table, results = self._rows(x), []
+        table, largest = self._rows(x), 3e38 if self._dtype == np.float32 else 1e308
+        results: list[Array] = []
         require_memory(32.0 * size, "The samples of one row", "Take fewer samples.")
         step = max(1, SLAB // max(size, self._n_inputs // 8))
         for first in range(0, max(len(table), 1), step):
             try:
                 with np.errstate(over="raise", invalid="raise"):
                     parts = function(table[first : first + step])
-                if not all(np.all(abs(part) <= np.finfo(self._dtype).max) for part in parts):
+                if not all(np.all(abs(part) <= largest) for part in parts):
                     raise FloatingPointError
             except FloatingPointError:
                 raise self._overflow(table) from None

@@ -60,7 +60,7 @@ class Parameters:
     def precision(self) -> Array:
         """Of the prior; zero for what is not trained."""
         var = self.plan.var.view(self.dtype)
-        return np.divide(1, var, out=np.zeros_like(var), where=var > 0)
+        return np.asarray(np.divide(1, var, out=np.zeros_like(var), where=var > 0))
 
     def draw(self, planes: Array, seed: Sequence[int], factor: float | None = None) -> None:
         """Fill each plane as the layers would start, or with `factor` times its random part."""

@@ -57,7 +57,7 @@ class VariationalNetwork(SampledNetwork):
         if not (self._has_doubt and self._has_noise):
             return var * self._has_noise
         change = self._run(rows, len(values), twin=True) - values
-        return np.minimum(np.mean(change**2, axis=0) / 2, var)
+        return np.asarray(np.minimum(np.mean(change**2, axis=0) / 2, var))
 
     def _moments(self, inputs: GaussianInputs, full: bool, noisy: bool = True) -> Moments:
         plan = self._twin_plan(f"noisy={noisy}", Builder(sampled=True, moments=True, noisy=noisy))

@@ -81,7 +81,7 @@ def _interactions(function: Function, points: Array) -> Array:
     """The changes that column i makes to f(A), and column j to f(B), covary by S_ij."""
     (a, _, from_a), (b, _, from_b) = (_mixed_values(function, p) for p in (points, points[::-1]))
     total = np.einsum("iny,jny->ijy", from_a - a, from_b - b, optimize=True)
-    return np.asarray(total + total.transpose(1, 0, 2)) / 2
+    return np.asarray((total + total.transpose(1, 0, 2)) / 2)
 
 
 def _halves(u: Array) -> Array:
