@@ -162,3 +162,23 @@ def test_validation_is_the_textbook_scores():
     assert result.coverage == np.mean((low <= y) & (y <= high))
     densities = np.exp(-0.5 * (p.mean - y) ** 2 / p.var) / np.sqrt(2 * np.pi * p.var)
     assert result.log_likelihood == pytest.approx(np.log(densities).mean())
+
+
+def test_a_signal_that_known_noise_hides_is_still_doubted():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(30, 10))
+    p = (
+        tg.Surrogate()
+        .fit(x, 0.1 * x[:, 0] + rng.normal(size=30), 1.0)
+        .predict(rng.normal(size=(200, 10)))
+    )
+    assert p.epistemic_var.mean() > 0.05
+
+
+@pytest.mark.parametrize("activation", [tg.Tanh(), tg.Sigmoid(), tg.SiLU()], ids=str)
+def test_members_of_unequal_depth_make_one_network_under_any_activation(activation):
+    x, y = runs(40)
+    model = tg.Surrogate(activation=activation, iterations=9).fit(x, y)
+    network, before, after = model.layerwise()
+    mean = after(network.predict(before(x)).mean)[:, 0]
+    np.testing.assert_allclose(mean, model.predict(x).mean, atol=1e-3 * y.std())
