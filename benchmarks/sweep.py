@@ -4,6 +4,7 @@ Rows come worst first. Ours, at one and at two threads, and NumPy at its own def
 every call of ours comes right after the caller's own products.
 """
 
+import compileall
 import functools
 import os
 import subprocess
@@ -150,6 +151,7 @@ def import_times() -> list[float]:
             lambda: subprocess.run([sys.executable, "-c", f"import {modules}"], check=True), 2
         )
 
+    compileall.compile_dir(tg.__path__[0], quiet=1)  # as an installation does
     return [run("numpy, scipy.linalg"), run("numpy, scipy.linalg, tagi_cy")]
 
 

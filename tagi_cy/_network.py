@@ -11,11 +11,12 @@ from tagi_cy._compile import compile_plan, is_dense, noise_head, rule_code
 from tagi_cy._kernels.conditioning import Conditioning
 from tagi_cy._kernels.plan import Plan
 from tagi_cy._kernels.predict import predict
+from tagi_cy._kernels.propagate import slopes
 from tagi_cy._kernels.train import Learner
 from tagi_cy._layered import LayeredModel, Lesson
 from tagi_cy._merging import local_epoch
 from tagi_cy._model import Layerwise
-from tagi_cy._propagation import GaussianInputs, propagate
+from tagi_cy._propagation import propagate
 from tagi_cy._ranks import ALONE, Ranks
 from tagi_cy._results import Moments, Prediction
 from tagi_cy._runtime import map_rows, run_kernel
@@ -140,44 +141,44 @@ class Network(LayeredModel):
         return self._plan if self._dtype == np.float64 else self._twin_plan("wide", Builder())
 
     def _plain_slopes(self, plan: Plan, x: Array) -> Array:
-        """With inputs of unit variance and the linear rule, cov(x, y) is the derivative."""
-        inputs = GaussianInputs(check.as_floats(x, "x"), np.ones((1, self._n_inputs)), None)
-        return propagate(plan, 0, inputs, False, False, self._n_threads).cross_cov.swapaxes(1, 2)
+        gain = np.empty((len(x), self._n_inputs, self.n_outputs))
+        work = (len(x) + 4) * plan.work * min(gain.shape[1:])
+        if not run_kernel(slopes, work, self._n_threads, plan, check.as_floats(x, "x"), gain):
+            raise self._overflow(x)
+        return gain.swapaxes(1, 2)
 
-    def _derivatives(self, table: Array, variance: bool) -> Array:
-        if not variance and (self.rule == "linear" or not self._plan.var.view(np.int64).any()):
-            return self._plain_slopes(self._wide_plan(), table)
+    def _uncertain_slopes(self, x: Array, variance: bool) -> Array:
+        check.require_finite(x, "x", self.input_names)
         if is_dense(self._layers):
-            return map_rows(
+            (result,) = map_rows(
                 lambda rows: (derivative_moments(self._layers, rows)[variance],),
-                table,
+                x,
                 max(self._plan.widths) * max(self._n_inputs, 16),
                 self._n_threads,
-            )[0]
-        if not variance:
-            plan = self._wide_plan()
-            return central_differences(
-                lambda rows: self._evaluate(plan, rows, self._noise, False)[0], table
             )
-        sums = np.zeros(1)
-        for seed in range(DRAWS):
-            slopes = self._plain_slopes(self._drawn_plan(seed, check.FLOATS[0]), table)
-            sums = sums + np.array([slopes, slopes**2])
-        return np.asarray((sums[1] - sums[0] ** 2 / DRAWS).clip(0) / (DRAWS - 1))
-
-    def _finite_derivatives(self, x: Any, variance: bool) -> Array:
-        table = self._rows(x)
-        check.require_finite(table, "x", self.input_names)
-        if not np.isfinite(result := self._derivatives(table, variance)).all():
-            raise self._overflow(table)
+        elif variance:
+            sums = np.zeros(1)
+            for seed in range(DRAWS):
+                drawn = self._plain_slopes(self._drawn_plan(seed, check.FLOATS[0]), x)
+                sums = sums + np.array([drawn, drawn**2])
+            result = (sums[1] - sums[0] ** 2 / DRAWS).clip(0) / (DRAWS - 1)
+        else:
+            plan = self._wide_plan()
+            result = central_differences(
+                lambda rows: self._evaluate(plan, rows, self._noise, False)[0], x
+            )
+        if not np.isfinite(result).all():
+            raise self._overflow(x)
         return result
 
     def jacobian(self, x: ArrayLike) -> Array:
         """(n, Y, X): the derivatives of the predicted mean."""
-        return self._finite_derivatives(x, False)
+        if self.rule == "linear" or not self._plan.var.view(np.int64).any():
+            return self._plain_slopes(self._plan, self._rows(x))
+        return self._uncertain_slopes(self._rows(x), False)
 
     def jacobian_var(self, x: ArrayLike) -> Array:
-        return self._finite_derivatives(x, True)
+        return self._uncertain_slopes(self._rows(x), True)
 
     def layerwise(self) -> Layerwise:
         return Layerwise(at_means(self._layers, self._shape, self._n_threads))

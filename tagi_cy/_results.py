@@ -1,6 +1,7 @@
 """What predictions and propagations return."""
 
 import functools
+from collections.abc import Callable
 from statistics import NormalDist
 
 import numpy as np
@@ -36,9 +37,13 @@ class Prediction:
     __slots__ = ("_cov", "epistemic_var", "mean", "noise_var")
 
     def __init__(
-        self, mean: Array, epistemic_var: Array, noise_var: Array, cov: Array | str | None = None
+        self,
+        mean: Array,
+        epistemic_var: Array,
+        noise_var: Array,
+        cov: Callable[[], Array] | None = None,
     ) -> None:
-        """`cov` is None for independent outputs, or else the matrices or why they are missing."""
+        """`cov` computes the covariances, unless the outputs are independent."""
         self._cov = cov
         self.mean = mean
         self.epistemic_var = epistemic_var
@@ -55,10 +60,8 @@ class Prediction:
     @property
     def cov(self) -> Array:
         """(n, Y, Y). Sampled networks correlate their outputs; for the others it is diagonal."""
-        if isinstance(self._cov, str):
-            raise MemoryError(self._cov)
         if self._cov is not None:
-            return self._cov
+            return self._cov()
         return _diagonal_matrices(self.var if self.mean.ndim == 2 else self.var[:, None])
 
     def interval(self, level: float = 0.95) -> tuple[Array, Array]:

@@ -167,5 +167,5 @@ def test_layers_in_the_wrong_network_are_refused():
 def test_a_large_covariance_is_kept_only_on_request():
     net, x = small_sampled(tg.VariationalNetwork, 3, 300), np.zeros((50, 3))
     with pytest.raises(MemoryError, match="full_cov=True"):
-        _ = net.predict(x, 4).cov
-    assert net.predict(x, 4, full_cov=True).cov.shape == (50, 300, 300)
+        _ = net.predict(x).cov
+    assert_close(net.predict(x, full_cov=True).cov[7:8], net.predict(x[:1]).cov, 1e-12)

@@ -6,7 +6,7 @@ from tagi_cy._kernels.arrays cimport copy_rows, from_row, read, slot_table, tabl
 from tagi_cy._kernels.noise cimport relative_noise
 from tagi_cy._kernels.plan cimport Plan
 from tagi_cy._kernels.state cimport Slot
-from tagi_cy._kernels.table cimport Rule, count_blocks
+from tagi_cy._kernels.table cimport Rule, address, count_blocks
 from tagi_cy._kernels.team cimport Team, Watch, run
 from tagi_cy._kernels.workspace cimport (
     VARIANCES, Needs, Workspace, block_rows, borrow, give_back, lanes_for,
@@ -20,14 +20,18 @@ cdef bint write_noise(const Job* job, Pass* p, Py_ssize_t first) noexcept nogil:
     cdef Slot* shape = &p.slots[index]
     cdef Py_ssize_t i, j
     cdef double noise, total = 0
-    for i in range(p.rows):
-        for j in range((<Plan>job.plan).n_outputs):
+    cdef Py_ssize_t width = (<Plan>job.plan).n_outputs
+    for i in range(p.rows if index else 1):
+        for j in range(width):
             noise = job.levels[j].mean
             if index:
                 noise *= relative_noise(read(slot_table(p, index, shape.mean), i, j),
                                         read(slot_table(p, index, shape.var), i, j))
             total += noise
             write(job.noise, first + i, j, noise)
+    if not index:
+        p.kernels.move_runs(p.rows - 1, width, address(job.noise.cells, first, 0), 0,
+                            address(job.noise.cells, first + 1, 0), job.noise.cells.row_step, False)
     return total < (3e38 if p.kernels.itemsize == 4 else 1e308)
 
 

@@ -1,4 +1,4 @@
-"""Gaussian inputs through a float64 plan, with diagonal or full covariance."""
+"""Gaussian inputs through a float64 plan, with diagonal or full covariance; and plain slopes."""
 
 cimport numpy as cnp
 from libc.math cimport isfinite
@@ -7,7 +7,7 @@ from libc.string cimport memset
 from tagi_cy._kernels.arrays cimport copy_rows, from_row, read, slot_table, table_of, write
 from tagi_cy._kernels.branches cimport BAND, walk
 from tagi_cy._kernels.state cimport DIAGONAL, WHOLE, Slot
-from tagi_cy._kernels.table cimport EXACT, count_blocks, matrix
+from tagi_cy._kernels.table cimport EXACT, LINEAR, count_blocks, matrix
 from tagi_cy._kernels.team cimport Team, Watch, run
 from tagi_cy._kernels.workspace cimport (
     COVARIANCE, INPUT_COVARIANCE, JACOBIAN, UNCERTAIN_INPUTS, VARIANCES, Workspace, block_rows,
@@ -99,6 +99,41 @@ cdef void propagate_task(void* job_, Py_ssize_t index, int thread) noexcept nogi
         and chain_gains(<Plan>job.plan, job, p, first)
     ):
         job.failed = True
+
+
+cdef void slopes_task(void* job_, Py_ssize_t index, int thread) noexcept nogil:
+    cdef Job* job = <Job*>job_
+    cdef Pass* p = &job.lanes[thread]
+    cdef Py_ssize_t first = index * job.block
+    p.rows = min(job.block, job.n - first)
+    cdef bint finite = copy_rows(
+        job.mean_in, first, NULL, slot_table(p, 0, p.slots[0].mean), p.rows, p.slots[0].width
+    )
+    (<Plan>job.plan).forward(p, (<Plan>job.plan).output)
+    if not (finite and chain_gains(<Plan>job.plan, job, p, first)):
+        job.failed = True
+
+
+def slopes(Plan plan, cnp.ndarray x, cnp.ndarray gain, int n_threads):
+    """Fill gain (n, X, Y) with the derivatives at the mean parameters; say if all are finite."""
+    cdef Job job
+    job.plan, job.n, job.failed = <void*>plan, len(x), False
+    job.mean_in, job.gain, job.block = table_of(x), stack_of(gain), block_rows(plan, job.n)
+    cdef double work = plan.work * (1 + min(plan.n_inputs, plan.n_outputs)) / 3
+    cdef Py_ssize_t n_blocks = count_blocks(job.n, job.block)
+    cdef int n_lanes = lanes_for(n_threads, n_blocks, job.block * work)
+    cdef Workspace workspace = borrow(plan, Needs(job.block, JACOBIAN, n_lanes, n_threads, 0, 0))
+    cdef Watch watch = Watch()
+    cdef Team team = watch.begin(n_threads, None)
+    job.lanes = workspace.lanes
+    workspace.begin(team, LINEAR)
+    team.n_threads = n_lanes
+    with nogil:
+        run(&team, slopes_task, &job, n_blocks, job.n * work)
+    watch.end()
+    if not job.failed:
+        give_back(plan, workspace)
+    return not job.failed
 
 
 cdef Shape shape_for(

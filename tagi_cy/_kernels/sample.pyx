@@ -36,27 +36,43 @@ cdef struct Job:
     Table x
     double* values  # (samples, n, Y)
     double* slopes  # (samples, n, Y, X), or NULL
-    Py_ssize_t n, block, n_blocks, first, count, copies, n_members
+    Py_ssize_t block  # rows of x in a task, of which `fanned` at a time become rows of samples
+    Py_ssize_t n, fanned, n_blocks, first, count, copies, n_members
     uint64_t key, noise_key
     int shared  # the operations that a row passes once for all its samples
     bint failed
 
 
-cdef void fan_out(Plan plan, Pass* p, int shared, Py_ssize_t copies) noexcept nogil:
-    """Repeat each row of the slots that later operations read."""
+cdef inline bint is_read_later(Plan plan, int index, int shared) noexcept nogil:
+    cdef bint wanted = index == plan.output
+    cdef int k
+    for k in range(shared, plan.output):
+        wanted |= (<Operation>plan.steps[k]).source == index
+        wanted |= (<Operation>plan.steps[k]).joins and (<Operation>plan.steps[k]).other == index
+    return wanted
+
+
+cdef void fan_out(
+    const Job* job, Pass* p, Py_ssize_t first, Py_ssize_t rows, Py_ssize_t copies
+) noexcept nogil:
+    """Repeat those rows of the block, which wait behind the samples' rows in the shared slots."""
     cdef Slot* slot
-    cdef Py_ssize_t row
-    cdef int index, k
-    cdef bint wanted
-    for index in range(shared + 1 if copies > 1 else 0):
-        slot, wanted = &p.slots[index], index == plan.output
-        for k in range(shared, plan.output):
-            wanted |= (<Operation>plan.steps[k]).source == index
-            wanted |= (<Operation>plan.steps[k]).joins and (<Operation>plan.steps[k]).other == index
-        for row in range(p.rows * copies - 1 if wanted else 0, 0, -1):
-            memcpy(slot.mean + row * slot.row_step, slot.mean + row // copies * slot.row_step,
-                   slot.row_step)
-    p.rows *= copies
+    cdef Py_ssize_t row, step
+    cdef char* waiting
+    cdef int index
+    for index in range(job.shared + 1):
+        if is_read_later(<Plan>job.plan, index, job.shared):
+            slot = &p.slots[index]
+            step = slot.row_step
+            waiting = slot.mean + max(job.fanned * job.copies, job.block) * step
+            if first == 0:
+                memcpy(waiting, slot.mean, p.rows * step)
+            for row in range(rows):
+                p.kernels.move_runs(
+                    copies, step // p.kernels.itemsize, waiting + (first + row) * step, 0,
+                    slot.mean + row * copies * step, step, False,
+                )
+    p.rows = rows * copies
 
 
 cdef void add_results(
@@ -68,16 +84,19 @@ cdef void add_results(
     cdef Table values = slot_table(p, output, slot.mean)
     cdef Table slopes = slot_table(p, 0, p.slots[0].innovation)
     cdef Py_ssize_t width = slot.width, depth = p.slots[0].width, i, j, k, at
+    cdef Table results = Table(matrix(NULL, 8 * width, 8), 8)
     cdef double total = 0
+    values.cells.row_step *= copies
     for k in range(copies):
         at = ((sample + k) * job.n + first) * width
-        for i in range(p.rows // copies):
+        results.cells.data = <char*>(job.values + at)
+        values.cells.data = slot.mean + k * slot.row_step
+        if starts and not copy_rows(values, 0, NULL, results, p.rows // copies, width):
+            job.failed = True
+        for i in range(0 if starts else p.rows // copies):
             for j in range(width):
-                job.values[at] = (
-                    factor * read(values, i * copies + k, j) + (0 if starts else job.values[at])
-                )
-                total += 0 * job.values[at]
-                at += 1
+                job.values[at + i * width + j] += factor * read(values, i, j)
+                total += 0 * job.values[at + i * width + j]
     if not isfinite(total):
         job.failed = True
     for j in range(width if job.slopes != NULL else 0):
@@ -103,17 +122,22 @@ cdef void run_block(
         for k in range(plan.n_panels):
             weights.realise(&plan.panels[k], key, matrix(<char*>index, 0, plan.kernels.itemsize), 1,
                             p.gradient, extra)
-    p.rows = min(job.block, job.n - first)
-    p.draws = Draws(job.key, job.noise_key, job.first + sample, copies,
-                    held.group == group and held.rows >= p.rows)
-    held.group, held.rows = group, p.rows
-    if not copy_rows(job.x, first, NULL, slot_table(p, 0, p.slots[0].mean), p.rows, plan.n_inputs):
+    cdef Py_ssize_t rows = min(job.block, job.n - first), done = 0, count
+    p.rows = rows
+    if not copy_rows(job.x, first, NULL, slot_table(p, 0, p.slots[0].mean), rows, plan.n_inputs):
         job.failed = True
     weights.point_at(p, p.gradient)
     plan.forward(p, job.shared)
-    fan_out(plan, p, job.shared, copies)
-    plan.forward(p, plan.output, job.shared)
-    add_results(job, p, sample, first, copies, 1, True)
+    while done < rows:
+        count = min(job.fanned, rows - done)
+        p.draws = Draws(job.key, job.noise_key, job.first + sample, copies,
+                        held.group == group and held.rows >= count)
+        held.group, held.rows = group, count
+        if job.copies > 1:
+            fan_out(job, p, done, count, copies)
+        plan.forward(p, plan.output, job.shared)
+        add_results(job, p, sample, first + done, copies, 1, True)
+        done += count
     if weights.prior != NULL:
         weights.point_at_prior(p, extra)
         plan.forward(p, plan.output)
@@ -148,13 +172,19 @@ def sample(
         rows = max(rows, min(256, job.n * job.count, (1 << 20) // plan.row_bytes))
         # Groups of equal size, and as large as may be: they share the first operations.
         job.copies = count_blocks(job.count, count_blocks(job.count, min(rows, 128)))
-    job.block = max(min(rows // job.copies, job.n), 1)
+    job.block = job.fanned = max(min(rows // job.copies, job.n), 1)
+    if job.copies > 1 and job.shared:
+        job.block = max(job.fanned, min(16, rows, count_blocks(job.n, 2)))
+    rows = max(job.fanned * job.copies, job.block) + job.block * (job.copies > 1)
     job.n_blocks = count_blocks(job.n, job.block)
 
     cdef Py_ssize_t n_tasks = job.n_blocks * count_blocks(job.count, job.copies)
-    cdef int n_lanes = lanes_for(n_threads, n_tasks, job.block * job.copies * plan.work)
+    cdef double work = 0  # of one row and group, with no variances
+    for i in range(plan.output):
+        work += (<Operation>plan.steps[i]).work * (1 if i < job.shared else job.copies) / 2
+    cdef int n_lanes = lanes_for(n_threads, n_tasks, job.block * work / 8)
     cdef Workspace workspace = borrow(plan, Needs(
-        job.block * job.copies, 0 if slopes is None else JACOBIAN, n_lanes, n_threads,
+        rows, 0 if slopes is None else JACOBIAN, n_lanes, n_threads,
         0 if weights.kind == FIXED else 2, 0,
     ))
     cdef cnp.ndarray memory = np.full(8 * n_lanes + job.n_members, -1, np.int64)
@@ -167,7 +197,7 @@ def sample(
     workspace.begin(team, LINEAR)
     team.n_threads = n_lanes
     with nogil:
-        run(&team, sample_task, &job, n_tasks, job.count * (job.n + 4.0) * plan.work)
+        run(&team, sample_task, &job, n_tasks, n_tasks * (job.block + 4.0) * work)
     watch.end()
     if not job.failed:
         give_back(plan, workspace)

@@ -45,6 +45,15 @@ cdef double THREAD_WORK = 5e5  # the least that repays waking one more thread
 cdef double LONG_TASK = 2e6    # from here on, balance matters more than a warm cache
 cdef double CHECK_WORK = 1e9   # between two looks at Python's signals
 cdef double LONG_STEP = 3e8    # from here on, every thread helps
+cdef double LONG_LOOP = 4e9    # from here on, a loop outlasts the wait for a busy core
+
+# While other threads hold the cores, such as BLAS's, which spin on after the caller's own products,
+# a short loop waits longer for its team than it would take alone. It then runs alone for a pause,
+# which doubles while that keeps happening. Races on these numbers can only cost time.
+cdef struct Crowding:
+    double until, pause
+
+cdef Crowding crowding = Crowding(0, 0)
 
 has_openmp = HAS_OPENMP
 threaded_work = 2 * THREAD_WORK
@@ -150,14 +159,32 @@ cdef void run_parallel(
         set_mode(mode)
 
 
+cdef inline bint is_crowded(double work) noexcept nogil:
+    return work < LONG_LOOP and crowding.pause > 0 and omp_get_wtime() < crowding.until
+
+
+cdef inline void judge_crowding(double start, double work) noexcept nogil:
+    """No thread is as slow as 1.2e10 operations a second, so any time beyond that was a wait."""
+    cdef double now = omp_get_wtime(), wait = now - start - work / 1.2e10
+    if wait > 5e-4:
+        crowding.pause = min(max(2 * crowding.pause, 2 * wait), 0.25)
+        crowding.until = now + crowding.pause
+    elif crowding.pause > 0:
+        crowding.pause = 0.98 * crowding.pause if crowding.pause > 1e-4 else 0
+
+
 cdef void run(const Team* team, Task task, void* job, Py_ssize_t n, double work) noexcept nogil:
     """Call task(job, index, thread) for each index below n, unless interrupted."""
     cdef int n_threads = threads_for(team, n, work)
     cdef Py_ssize_t index
+    cdef double start, total = work
     if n > 1:
         work /= n
-    if n_threads > 1:
+    if n_threads > 1 and not is_crowded(total):
+        start = omp_get_wtime()
         run_parallel(team, task, job, n, work, n_threads)
+        if total < LONG_LOOP:
+            judge_crowding(start, total)
     else:
         for index in range(n):
             # The fixed part stands for the overhead, which is all of a tiny task's time.

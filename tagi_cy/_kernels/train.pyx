@@ -33,6 +33,7 @@ cdef struct Epoch:
     const cnp.int64_t* counts  # each rank's rows
     Py_ssize_t rank, n_ranks
     double* errors             # (learners, outputs)
+    double work                # of all learners
     Team team
 
 
@@ -230,7 +231,7 @@ cdef void learner_task(void* job, Py_ssize_t index, int thread) noexcept nogil:
 cdef bint run_epoch(Epoch* epoch) noexcept nogil:
     cdef Py_ssize_t index
     if epoch.n_drivers > 1:
-        run(&epoch.team, learner_task, epoch, epoch.n_learners, 1e7 * epoch.n_learners)
+        run(&epoch.team, learner_task, epoch, epoch.n_learners, epoch.work)
     else:
         for index in range(epoch.n_learners):
             learner_task(epoch, index, 0)
@@ -291,6 +292,7 @@ def train(
     epoch.n_drivers = 1 if exchange is not None else lanes_for(
         n_threads, epoch.n_learners, 30 * plan.work * batch_rows
     )
+    epoch.work = epoch.n_learners * (3 * plan.work * n + 20.0 * plan.size * epoch.n_steps)
     cdef bint shuffles = seed is not None
     cdef uint64_t key = subkey(seed, rank - 1) if shuffles else 0
     cdef cnp.ndarray order = np.empty(n, np.int64) if shuffles else rows

@@ -1,6 +1,7 @@
 """What the five sampled networks share: Adam, and predictions from samples (equation 10)."""
 
 import copy
+import functools
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal, Self, TypedDict
@@ -164,7 +165,7 @@ class SampledNetwork(LayeredModel):
             try:
                 with np.errstate(over="raise", invalid="raise"):
                     parts = function(table[first : first + step])
-                if not all(np.all(abs(part) <= largest) for part in parts):
+                if not all(-largest <= a.min() <= a.max() <= largest for a in parts[:3] if a.size):
                     raise FloatingPointError
             except FloatingPointError:
                 raise self._overflow(table) from None
@@ -185,7 +186,7 @@ class SampledNetwork(LayeredModel):
         (values,) = self._over_slabs(x, size, lambda rows: (self._run(rows, count).swapaxes(0, 1),))
         return self._shaped(values.swapaxes(0, 1))
 
-    def _layer_noise(self, rows: Array, values: Array, var: Array) -> Array:
+    def _layer_noise(self, rows: Array, centred: Array, mean: Array, var: Array) -> Array:
         """The part of the samples' variance that is noise."""
         return np.zeros_like(var)
 
@@ -197,17 +198,16 @@ class SampledNetwork(LayeredModel):
             )
         return width > 1 and (asked or width <= 16 or n * width**2 <= 2**22)
 
-    def _prediction(self, mean: Array, var: Array, noise: Array, cov: Array | None) -> Prediction:
+    def _prediction(
+        self, mean: Array, var: Array, noise: Array, cov: Callable[[], Array]
+    ) -> Prediction:
         """From the layers' moments, of whose variance `noise` is a part."""
         level = self._levels.mean(axis=0) * self._reports_noise
-        matrices: Array | str | None = None
-        if cov is not None:
-            matrices = np.add(cov, np.diag(level), out=cov).astype(self._dtype, copy=False)
-        elif self.n_outputs > 1:
-            matrices = "So large a covariance is kept only if you pass full_cov=True to predict."
         var -= noise
         noise += level
-        return Prediction(self._shaped(mean), self._shaped(var), self._shaped(noise), matrices)
+        whole = functools.partial(_with_noise, cov, level, self._dtype)
+        arrays = self._shaped(mean), self._shaped(var), self._shaped(noise)
+        return Prediction(*arrays, whole if self.n_outputs > 1 else None)
 
     def predict(
         self, x: ArrayLike, samples: int | None = SAMPLES, *, full_cov: bool = False
@@ -218,17 +218,21 @@ class SampledNetwork(LayeredModel):
         """
         count, x = self._count(samples), self._rows(x)
         with_cov = self._wants_cov(len(x), full_cov)
+        # Few samples are kept, so that their covariance costs nothing until it is asked for.
+        deferred = len(x) * count * self.n_outputs <= SLAB
 
         def moments(rows: Array) -> tuple[Array, ...]:
             values = self._run(rows, count)
             mean = values.mean(axis=0)
-            centred = values - mean
-            var = np.einsum("tny,tny->ny", centred, centred) / count
-            cov = [centred.transpose(1, 2, 0) @ centred.swapaxes(0, 1) / count] if with_cov else []
-            return mean, var, self._layer_noise(rows, values, var), *cov
+            values -= mean
+            var = np.einsum("tny,tny->ny", values, values) / count
+            noise, by_row = self._layer_noise(rows, values, mean, var), values.swapaxes(0, 1)
+            kept = [by_row] if deferred else [_covariances(by_row)] if with_cov else []
+            return mean, var, noise, *kept
 
-        mean, var, noise, *cov = self._over_slabs(x, count * self.n_outputs, moments)
-        return self._prediction(mean, var, noise, cov[0] if cov else None)
+        mean, var, noise, *kept = self._over_slabs(x, count * self.n_outputs, moments)
+        cov = functools.partial(_covariances if deferred else stored_cov, *kept)
+        return self._prediction(mean, var, noise, cov)
 
     def predict_mean(self, x: ArrayLike) -> Array:
         count = self._count(SAMPLES)
@@ -284,6 +288,25 @@ class SampledNetwork(LayeredModel):
         settings = self._settings() | {"loss": self.loss, "dtype": self._dtype.name}
         words = "".join(f", {name}={value!r}" for name, value in settings.items())
         return f"{type(self).__name__}({list(self._layers)}{words})"
+
+
+def _covariances(centred: Array) -> Array:
+    """Of samples (n, T, Y)."""
+    n, count, width = centred.shape
+    require_memory(16.0 * n * width**2, f"{n:,} covariances of {width:,} outputs", "Use var.")
+    return np.asarray(centred.swapaxes(1, 2) @ centred / count)
+
+
+def stored_cov(cov: Array | None = None) -> Array:
+    if cov is None:
+        raise MemoryError(
+            "So large a covariance is kept only if you pass full_cov=True to predict."
+        )
+    return cov
+
+
+def _with_noise(cov: Callable[[], Array], level: Array, dtype: np.dtype[Any]) -> Array:
+    return np.asarray(cov() + np.diag(level), dtype)
 
 
 def _check_probabilities(y: Array, noise_std: Array | None) -> None:

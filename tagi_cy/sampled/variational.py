@@ -1,5 +1,6 @@
 """The variational neural network of Oleksiienko, Tran and Iosifidis."""
 
+import functools
 from collections.abc import Iterable, Sequence
 from typing import Literal, Unpack, final
 
@@ -14,7 +15,7 @@ from tagi_cy._results import Moments, Prediction
 from tagi_cy._types import RULES, Array, State
 from tagi_cy.layers import Layer, Residual, Variational
 from tagi_cy.layers._base import Builder, walk
-from tagi_cy.sampled.network import SAMPLES, WEAK_PRIOR, Options, SampledNetwork
+from tagi_cy.sampled.network import SAMPLES, WEAK_PRIOR, Options, SampledNetwork, stored_cov
 from tagi_cy.sampled.parameters import Method
 
 
@@ -52,11 +53,11 @@ class VariationalNetwork(SampledNetwork):
     def layerwise(self) -> Layerwise:
         return Layerwise(at_means(_plain(self._layers), self._shape, self._n_threads))
 
-    def _layer_noise(self, rows: Array, values: Array, var: Array) -> Array:
+    def _layer_noise(self, rows: Array, centred: Array, mean: Array, var: Array) -> Array:
         """With both kinds of layer, half the squared change when only the noise is drawn anew."""
         if not (self._has_doubt and self._has_noise):
             return var * self._has_noise
-        change = self._run(rows, len(values), twin=True) - values
+        change = self._run(rows, len(centred), twin=True) - mean - centred
         return np.asarray(np.minimum(np.mean(change**2, axis=0) / 2, var))
 
     def _moments(self, inputs: GaussianInputs, full: bool, noisy: bool = True) -> Moments:
@@ -95,4 +96,4 @@ class VariationalNetwork(SampledNetwork):
             return whole.mean, whole.var, noise, *[whole.cov] * with_cov
 
         mean, var, noise, *cov = self._over_slabs(x, width * (width + self._n_inputs), moments)
-        return self._prediction(mean, var, noise, cov[0] if cov else None)
+        return self._prediction(mean, var, noise, functools.partial(stored_cov, *cov))
