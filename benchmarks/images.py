@@ -124,7 +124,7 @@ def learn_padded(method: str, name: str, data: Data, epochs: int) -> list[float]
     """CIFAR's networks on 512 padded images: their accuracy on those before and after."""
     x = np.pad(data[0][:512], [(0, 0), (0, 0), (2, 2), (2, 2)], "edge").repeat(3, axis=1)
     net, labels = build(method, name), data[1][:512]
-    targets, noise_std = 2.0 * np.eye(10)[labels] - 1, 0.25
+    targets, noise_std = 2.0 * np.eye(10)[labels] - 1, 0.2
     if method != "Network":
         net.loss, targets, noise_std = "cross_entropy", np.eye(10)[labels], None
 

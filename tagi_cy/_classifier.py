@@ -22,7 +22,7 @@ NETWORKS: dict[str, type[LayeredModel]] = {
 }
 SAMPLES = 32
 MOST_HELD_OUT = 4000
-TARGET_STD = 0.25  # of TAGI's targets of ±1
+TARGET_STD = 0.2  # of TAGI's targets of ±1
 BINS = 15
 
 
