@@ -121,7 +121,8 @@ def torch_accuracy(data: Data, epochs: int) -> list[float]:
 
 
 def learn_padded(method: str, name: str, data: Data, epochs: int) -> list[float]:
-    """CIFAR's networks on 512 padded images: their accuracy on those before and after."""
+    """CIFAR's networks on 512 padded images: their accuracy on those before and after.
+    Batches are of 32, but of 8 for TAGI's ResNet, which 32 do not get going in so few steps."""
     x = np.pad(data[0][:512], [(0, 0), (0, 0), (2, 2), (2, 2)], "edge").repeat(3, axis=1)
     net, labels = build(method, name), data[1][:512]
     targets, noise_std = 2.0 * np.eye(10)[labels] - 1, 0.2
@@ -132,9 +133,9 @@ def learn_padded(method: str, name: str, data: Data, epochs: int) -> list[float]
         p = net.predict(x) if method == "Network" else net.predict(x, 1)
         return float(np.mean(p.mean.argmax(axis=1) == labels))
 
-    before = accuracy()
-    seconds = timed(lambda: net.fit(x, targets, noise_std, epochs, 32, progress=False))[1]
-    return [before, accuracy(), seconds / (16 * epochs)]
+    before, batch = accuracy(), 8 if (method, name) == ("Network", "cifar-resnet18") else 32
+    seconds = timed(lambda: net.fit(x, targets, noise_std, epochs, batch, progress=False))[1]
+    return [before, accuracy(), seconds * batch / (512 * epochs)]
 
 
 def figure_3(session: Session, folder: Path, names: list[str]) -> None:
@@ -182,9 +183,7 @@ def main(session: Session) -> None:
     accuracy, seconds = session.row(f"images-{folder.name}-torch", measure, peer_accuracy=True)
     print_row("the same in PyTorch, 6", f"{100 * accuracy:.2f}", "", "", seconds)
 
-    print_header(
-        "512 padded images", "network, method, epochs", "% before", "% after", "s a step of 32"
-    )
+    print_header("512 padded images", "network, method, epochs", "% before", "% after", "s a step")
     cases = itertools.product((("cifar-base", 10), ("cifar-resnet18", 3)), ("Network", METHODS[0]))
     for (name, epochs), method in cases:
         measure = functools.partial(learn_padded, method, name, data, epochs)

@@ -41,6 +41,7 @@ class Prediction:
         mean: Array,
         epistemic_var: Array,
         noise_var: Array,
+        *,
         cov: Callable[[], Array] | None = None,
     ) -> None:
         """`cov` computes the covariances, unless the outputs are independent."""

@@ -45,6 +45,7 @@ cdef double THREAD_WORK = 5e5  # the least that repays waking one more thread
 cdef double LONG_TASK = 2e6    # from here on, balance matters more than a warm cache
 cdef double CHECK_WORK = 1e9   # between two looks at Python's signals
 cdef double LONG_STEP = 3e8    # from here on, every thread helps
+cdef double SLOW_RATE = 1.2e10  # operations a second that one thread exceeds
 cdef double LONG_LOOP = 4e9    # from here on, a loop outlasts the wait for a busy core
 
 # While other threads hold the cores, such as BLAS's, which spin on after the caller's own products,
@@ -52,8 +53,9 @@ cdef double LONG_LOOP = 4e9    # from here on, a loop outlasts the wait for a bu
 # which doubles while that keeps happening. Races on these numbers can only cost time.
 cdef struct Crowding:
     double until, pause
+    double slowness  # how much longer than SLOW_RATE allows a loop has lately taken even alone
 
-cdef Crowding crowding = Crowding(0, 0)
+cdef Crowding crowding = Crowding(0, 0, 1)
 
 has_openmp = HAS_OPENMP
 threaded_work = 2 * THREAD_WORK
@@ -164,24 +166,30 @@ cdef inline bint is_crowded(double work) noexcept nogil:
 
 
 cdef inline void judge_crowding(double start, double work) noexcept nogil:
-    """No thread is as slow as 1.2e10 operations a second, so any time beyond that was a wait."""
-    cdef double now = omp_get_wtime(), wait = now - start - work / 1.2e10
+    cdef double now = omp_get_wtime(), wait = now - start - crowding.slowness * work / SLOW_RATE
     if wait > 5e-4:
         crowding.pause = min(max(2 * crowding.pause, 2 * wait), 0.25)
         crowding.until = now + crowding.pause
     elif crowding.pause > 0:
         crowding.pause = 0.98 * crowding.pause if crowding.pause > 1e-4 else 0
+        crowding.slowness = max(1.0, 0.98 * crowding.slowness) if crowding.pause else 1
+
+
+cdef inline void judge_alone(double start, double work) noexcept nogil:
+    """A loop that is slow alone too was not waiting: its work was underestimated."""
+    cdef double seconds = omp_get_wtime() - start
+    if seconds > crowding.slowness * work / SLOW_RATE + 5e-4:
+        crowding.slowness, crowding.until = 2 * seconds * SLOW_RATE / work, 0
 
 
 cdef void run(const Team* team, Task task, void* job, Py_ssize_t n, double work) noexcept nogil:
     """Call task(job, index, thread) for each index below n, unless interrupted."""
     cdef int n_threads = threads_for(team, n, work)
     cdef Py_ssize_t index
-    cdef double start, total = work
+    cdef double start = omp_get_wtime() if n_threads > 1 else 0, total = work
     if n > 1:
         work /= n
     if n_threads > 1 and not is_crowded(total):
-        start = omp_get_wtime()
         run_parallel(team, task, job, n, work, n_threads)
         if total < LONG_LOOP:
             judge_crowding(start, total)
@@ -189,6 +197,8 @@ cdef void run(const Team* team, Task task, void* job, Py_ssize_t n, double work)
         for index in range(n):
             # The fixed part stands for the overhead, which is all of a tiny task's time.
             run_task(team, task, job, index, 0, work + 1e4)
+        if n_threads > 1:
+            judge_alone(start, total)
 
 
 cdef void finish(const Team* team, Task task, void* job, Py_ssize_t n, double work) noexcept nogil:

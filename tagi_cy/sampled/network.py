@@ -207,7 +207,7 @@ class SampledNetwork(LayeredModel):
         noise += level
         whole = functools.partial(_with_noise, cov, level, self._dtype)
         arrays = self._shaped(mean), self._shaped(var), self._shaped(noise)
-        return Prediction(*arrays, whole if self.n_outputs > 1 else None)
+        return Prediction(*arrays, cov=whole if self.n_outputs > 1 else None)
 
     def predict(
         self, x: ArrayLike, samples: int | None = SAMPLES, *, full_cov: bool = False
