@@ -179,7 +179,8 @@ def sample(
     job.n_blocks = count_blocks(job.n, job.block)
 
     cdef Py_ssize_t n_tasks = job.n_blocks * count_blocks(job.count, job.copies)
-    cdef double work = 0  # of one row and group, with no variances
+    # Of one row and group: writing its results to fresh memory, and a pass with no variances.
+    cdef double work = 40.0 * job.copies * plan.n_outputs
     for i in range(plan.output):
         work += (<Operation>plan.steps[i]).work * (1 if i < job.shared else job.copies) / 2
     cdef int n_lanes = lanes_for(n_threads, n_tasks, job.block * work / 8)

@@ -179,7 +179,7 @@ cdef inline void judge_alone(double start, double work) noexcept nogil:
     """A loop that is slow alone too was not waiting: its work was underestimated."""
     cdef double seconds = omp_get_wtime() - start
     if seconds > crowding.slowness * work / SLOW_RATE + 5e-4:
-        crowding.slowness, crowding.until = 2 * seconds * SLOW_RATE / work, 0
+        crowding.slowness, crowding.until = 1.5 * crowding.slowness, 0
 
 
 cdef void run(const Team* team, Task task, void* job, Py_ssize_t n, double work) noexcept nogil:
