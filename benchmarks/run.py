@@ -10,7 +10,8 @@ import tagi_cy as tg
 
 NAMES = ["training", "quality", "covariance", "latency", "products", "approximation"]
 NAMES += ["accuracy", "regression", "surrogate_speed", "studies"]
-NAMES += ["sampled_speed", "uncertainty", "convolution", "images", "cluster", "exported", "sweep"]
+NAMES += ["sampled_speed", "uncertainty", "convolution", "images", "cluster", "exported"]
+NAMES += ["sweep", "interfaces"]
 
 
 def main() -> None:

@@ -1,5 +1,6 @@
 """The TAGI network: the method as published, in the units it is given."""
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal, Self, final
 
@@ -7,26 +8,25 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from tagi_cy import _validation as check
-from tagi_cy._compile import compile_plan, is_dense, noise_head, rule_code
+from tagi_cy._compile import compile_plan, noise_head, rule_code
 from tagi_cy._kernels.conditioning import Conditioning
+from tagi_cy._kernels.derivatives import derivatives
 from tagi_cy._kernels.plan import Plan
 from tagi_cy._kernels.predict import predict
-from tagi_cy._kernels.propagate import slopes
+from tagi_cy._kernels.slopes import slopes
 from tagi_cy._kernels.train import Learner
 from tagi_cy._layered import LayeredModel, Lesson
+from tagi_cy._limits import require_memory
 from tagi_cy._merging import local_epoch
 from tagi_cy._model import Layerwise
 from tagi_cy._propagation import propagate
 from tagi_cy._ranks import ALONE, Ranks
 from tagi_cy._results import Moments, Prediction
 from tagi_cy._runtime import map_rows, run_kernel
-from tagi_cy._tangents import central_differences, derivative_moments
 from tagi_cy._types import Array, Rule, State
 from tagi_cy.layers import Layer, Variational
 from tagi_cy.layers._base import Builder, walk
 from tagi_cy.layers._saving import rebuild, restore_arrays
-
-DRAWS = 32  # for the variance of derivatives that have no formula
 
 
 @final
@@ -140,61 +140,41 @@ class Network(LayeredModel):
     def _wide_plan(self) -> Plan:
         return self._plan if self._dtype == np.float64 else self._twin_plan("wide", Builder())
 
-    def _plain_slopes(self, plan: Plan, x: Array) -> Array:
-        gain = np.empty((len(x), self._n_inputs, self.n_outputs))
-        work = (len(x) + 4) * plan.work * min(gain.shape[1:])
-        if not run_kernel(slopes, work, self._n_threads, plan, check.as_floats(x, "x"), gain):
-            raise self._overflow(x)
-        return gain.swapaxes(1, 2)
-
-    def _uncertain_slopes(self, x: Array, variance: bool) -> Array:
-        check.require_finite(x, "x", self.input_names)
-        if is_dense(self._layers):
-            (result,) = map_rows(
-                lambda rows: (derivative_moments(self._layers, rows)[variance],),
-                x,
-                max(self._plan.widths) * max(self._n_inputs, 16),
-                self._n_threads,
-            )
-        elif variance:
-            sums = np.zeros(1)
-            for seed in range(DRAWS):
-                drawn = self._plain_slopes(self._drawn_plan(seed, check.FLOATS[0]), x)
-                sums = sums + np.array([drawn, drawn**2])
-            result = (sums[1] - sums[0] ** 2 / DRAWS).clip(0) / (DRAWS - 1)
+    def _slopes(self, x: Any, kernel: Callable[..., bool], plan: Plan, *more: Any) -> Array:
+        rows, shape = check.as_floats(self._rows(x), "x"), (self.n_outputs, self._n_inputs)
+        check.require_finite(rows, "x", self.input_names)
+        require_memory(8.0 * len(rows) * math.prod(shape), "The derivatives", "Pass fewer rows.")
+        # The kernels write along the longer side.
+        if shape[0] <= shape[1]:
+            result = np.empty((len(rows), *shape)).swapaxes(1, 2)
         else:
-            plan = self._wide_plan()
-            result = central_differences(
-                lambda rows: self._evaluate(plan, rows, self._noise, False)[0], x
-            )
-        if not np.isfinite(result).all():
-            raise self._overflow(x)
-        return result
+            result = np.empty((len(rows), *shape[::-1]))
+        work = (len(rows) + 4) * plan.work * (2 * shape[1] if more else min(shape))
+        if not run_kernel(kernel, work, self._n_threads, plan, rows, result, *more):
+            raise self._overflow(rows)
+        return result.swapaxes(1, 2)
 
     def jacobian(self, x: ArrayLike) -> Array:
         """(n, Y, X): the derivatives of the predicted mean."""
         if self.rule == "linear" or not self._plan.var.view(np.int64).any():
-            return self._plain_slopes(self._plan, self._rows(x))
-        return self._uncertain_slopes(self._rows(x), False)
+            return self._slopes(x, slopes, self._plan)
+        return self._slopes(x, derivatives, self._wide_plan(), False)
 
     def jacobian_var(self, x: ArrayLike) -> Array:
-        return self._uncertain_slopes(self._rows(x), True)
+        return self._slopes(x, derivatives, self._wide_plan(), True)
 
     def layerwise(self) -> Layerwise:
         return Layerwise(at_means(self._layers, self._shape, self._n_threads))
 
-    def _drawn_plan(self, seed: int, dtype: np.dtype[Any]) -> Plan:
+    def draw(self, seed: int) -> Callable[[ArrayLike], Array]:
+        """The network at one draw of its parameters, as a function of x (n, X)."""
         rng = np.random.default_rng(check.whole_number(seed, "seed", least=0))
         layers = [layer.copy() for layer in self._layers]
         for layer in walk(layers):
             for group in layer.shapes():
                 mean, var = layer.arrays[f"{group}_mean"], layer.arrays[f"{group}_var"]
                 layer.arrays[f"{group}_mean"] = rng.normal(mean, np.sqrt(var))
-        return compile_plan(layers, self._shape, dtype)
-
-    def draw(self, seed: int) -> Callable[[ArrayLike], Array]:
-        """The network at one draw of its parameters, as a function of x (n, X)."""
-        plan, flat = self._drawn_plan(seed, self._dtype), self.flat
+        plan, flat = compile_plan(layers, self._shape, self._dtype), self.flat
         return lambda x: self._evaluate(plan, x, None, flat)[0]
 
     def _state(self) -> State:

@@ -74,6 +74,7 @@ cdef class Evaluator:
         if propagation:
             state.propagation.plan, state.propagation.lanes = <void*>plan, space.lanes
             state.propagation.n = state.propagation.block = 1
+            state.propagation.room = space.needs.rows
             state.propagation.var = table(<double*>(state + 1), self.n_outputs)
             state.propagation.gain.first = table(
                 <double*>(state + 1) + self.n_outputs, self.n_outputs

@@ -8,8 +8,14 @@ cdef struct Table:
     Matrix cells
     Py_ssize_t itemsize
 
+cdef struct Stack:
+    # A float64 matrix for each point.
+    Table first
+    Py_ssize_t step
+
 
 cdef Table table_of(cnp.ndarray array) noexcept
+cdef Stack stack_of(cnp.ndarray array) noexcept
 cdef bint copy_rows(
     Table source, Py_ssize_t first, const cnp.int64_t* order, Table target, Py_ssize_t rows,
     Py_ssize_t columns,
@@ -36,3 +42,9 @@ cdef inline Table slot_table(const Pass* p, int slot, char* array) noexcept nogi
 
 cdef inline Table from_row(Table table, Py_ssize_t row) noexcept nogil:
     return Table(corner(table.cells, row, 0), table.itemsize)
+
+
+cdef inline Table of_point(Stack stack, Py_ssize_t point) noexcept nogil:
+    cdef Table table = stack.first
+    table.cells.data += point * stack.step
+    return table

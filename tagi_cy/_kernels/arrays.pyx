@@ -48,6 +48,13 @@ cdef Table table_of(cnp.ndarray array) noexcept:
     )
 
 
+cdef Stack stack_of(cnp.ndarray array) noexcept:
+    if array is None:
+        return Stack(Table(matrix(NULL, 0, 0), 8), 0)
+    cdef cnp.npy_intp* strides = cnp.PyArray_STRIDES(array)
+    return Stack(Table(matrix(cnp.PyArray_BYTES(array), strides[1], strides[2]), 8), strides[0])
+
+
 cdef inline bint copy_as(
     Matrix source, Py_ssize_t first, const cnp.int64_t* order, Matrix target, Py_ssize_t rows,
     Py_ssize_t columns, source_t* _source, target_t* _target,

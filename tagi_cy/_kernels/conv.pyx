@@ -16,7 +16,8 @@ from tagi_cy._kernels.state cimport (
     weights_in,
 )
 from tagi_cy._kernels.table cimport (
-    ROW_BYTES, Matrix, Patches, Window, address, corner, count_blocks, matrix, round_up, transposed,
+    ROW_BYTES, Matrix, Patches, Window, address, corner, count_blocks, matrix, round_up, tap_at,
+    transposed,
 )
 from tagi_cy._kernels.team cimport run
 
@@ -260,11 +261,8 @@ cdef class Conv(Operation):
             self.correlate(p, panel, thread, source.square, target.precision, p.curvature)
 
     cdef inline Py_ssize_t unit_under(self, Py_ssize_t pixel, Py_ssize_t tap) noexcept nogil:
-        """The first input of that pixel of an output pixel's window; −1 in the padding."""
         cdef Window* w = &self.window
-        cdef Py_ssize_t y = pixel // w.out_width * w.stride_y - w.pad_y + tap // w.size_x
-        cdef Py_ssize_t x = pixel % w.out_width * w.stride_x - w.pad_x + tap % w.size_x
-        return (y * w.width + x) * w.channels if 0 <= y < w.height and 0 <= x < w.width else -1
+        return tap_at(w, pixel // w.out_width, pixel % w.out_width, tap // w.size_x, tap % w.size_x)
 
     cdef void add_pixel(self, Shared* job, Py_ssize_t pixel, int thread) noexcept nogil:
         """Positions share the kernel, so within a channel cov(z_p, z_q) gains

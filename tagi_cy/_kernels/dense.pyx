@@ -6,7 +6,7 @@ from tagi_cy._kernels.covariance cimport through_dense
 from tagi_cy._kernels.operations cimport Operation, Panel, fill_squares, ones, padded_row
 from tagi_cy._kernels.product cimport multiply
 from tagi_cy._kernels.state cimport Affine, Pass, Slot, biases_in, nothing, rows_of, weights_in
-from tagi_cy._kernels.table cimport Matrix, corner, count_blocks, matrix, transposed
+from tagi_cy._kernels.table cimport Matrix, address, corner, count_blocks, matrix, transposed
 from tagi_cy._kernels.team cimport Task, run
 
 cdef struct Job:
@@ -82,6 +82,17 @@ cdef void tangent_task(void* job_, Py_ssize_t index, int _thread) noexcept nogil
     cdef Job* job = <Job*>job_
     project(job, index, job.source, job.source.innovation,
             weights_in(job.layer, job.p.mean), job.target, job.target.innovation, nothing())
+
+
+cdef inline void add_row(
+    Py_ssize_t n, char* array, Py_ssize_t old, Py_ssize_t new, Py_ssize_t step, double factor,
+    Matrix weights,
+) noexcept nogil:
+    cdef Py_ssize_t j
+    for j in range(n):
+        (<double*>(array + new * step))[j] = (
+            (<double*>(array + old * step))[j] + factor * (<double*>address(weights, 0, j))[0]
+        )
 
 
 @cython.final
@@ -178,6 +189,17 @@ cdef class Dense(Operation):
         self.correlate(p, panel, source.mean, target.innovation, p.gradient)
         if target.precision != NULL:
             self.correlate(p, panel, source.square, target.precision, p.curvature)
+
+    cdef void nudge(
+        self, Pass* p, Py_ssize_t point, Py_ssize_t row, Py_ssize_t unit, double change
+    ) noexcept nogil:
+        cdef Slot* source = &p.slots[self.source]
+        cdef Slot* target = &p.slots[self.target]
+        cdef double x = (<double*>(source.mean + point * source.row_step))[unit]
+        add_row(self.width, target.mean, point, row, target.row_step, change,
+                corner(weights_in(self.layer, p.mean), unit, 0))
+        add_row(self.width, target.var, point, row, target.row_step, change * (2 * x + change),
+                corner(weights_in(self.layer, p.var), unit, 0))
 
     cdef void propagate(self, Pass* p) noexcept nogil:
         through_dense(p, self.layer, &p.slots[self.source], &p.slots[self.target], self.marginal)

@@ -31,7 +31,7 @@ cdef class Operation:
     cdef Py_ssize_t notes  # bytes of the target's `gain`, unless it keeps a gain for each unit
     cdef int series_terms  # the most that its pair covariances need
     cdef int fork          # the slot from which both sources descend, if their covariance counts
-    cdef bint has_parameters, keeps_gain, joins, is_random, mixes_rows, needs_tiles
+    cdef bint has_parameters, activates, keeps_gain, joins, is_random, mixes_rows, needs_tiles
     cdef bint is_plain     # whether its `propagate` needs no more than the one covariance
 
     cdef Py_ssize_t place(self, Py_ssize_t width, Py_ssize_t itemsize, Py_ssize_t offset) noexcept
@@ -40,6 +40,9 @@ cdef class Operation:
     cdef void backward(self, Pass* p) noexcept nogil
     cdef void tangent(self, Pass* p) noexcept nogil
     cdef void accumulate(self, Pass* p, const Panel* panel, int thread) noexcept nogil
+    cdef void nudge(
+        self, Pass* p, Py_ssize_t point, Py_ssize_t row, Py_ssize_t unit, double change
+    ) noexcept nogil
     cdef void propagate(self, Pass* p) noexcept nogil
     cdef void add_shared(self, Pass* p, Matrix moments, Matrix cov) noexcept nogil
 

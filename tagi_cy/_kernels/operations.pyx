@@ -57,6 +57,12 @@ cdef class Operation:
     cdef void accumulate(self, Pass* p, const Panel* panel, int thread) noexcept nogil:
         """Sum the rows' statistics for equation 5."""
 
+    cdef void nudge(
+        self, Pass* p, Py_ssize_t point, Py_ssize_t row, Py_ssize_t unit, double change
+    ) noexcept nogil:
+        """For a dense layer: what `forward` would give a row that is the `point`, but for the mean
+        of one unit."""
+
     cdef void propagate(self, Pass* p) noexcept nogil:
         """Carry one row's mean and full covariance to the target, if it `is_plain`. The others
         are linear, and `branches` does it by their `tangent`."""
@@ -162,7 +168,7 @@ cdef class Gated(Operation):
 @cython.final
 cdef class Activation(Gated):
     def __init__(self, int source, str family, double slope=0):
-        self.source = source
+        self.source, self.activates = source, True
         self.function.family = <Family><int>FAMILIES.index(family)
         self.function.slope = slope
         self.series_terms = LONG_TERMS if self.function.family >= SIGMOID else MAX_TERMS

@@ -7,9 +7,8 @@ from tagi_cy._kernels.noise cimport relative_noise
 from tagi_cy._kernels.plan cimport Plan
 from tagi_cy._kernels.state cimport Slot
 from tagi_cy._kernels.table cimport Rule, address, count_blocks
-from tagi_cy._kernels.team cimport Team, Watch, run
 from tagi_cy._kernels.workspace cimport (
-    VARIANCES, Needs, Workspace, block_rows, borrow, give_back, lanes_for,
+    VARIANCES, Needs, Workspace, block_rows, borrow, lanes_for, run_lanes,
 )
 
 cnp.import_array()
@@ -69,7 +68,6 @@ def predict(Plan plan, Rule rule, cnp.ndarray x, cnp.ndarray levels, bint flat, 
     job.plan = <void*>plan
     job.n = shape[0] = cnp.PyArray_DIM(x, 0)
     shape[1] = plan.n_outputs
-    job.failed = False
     job.x = table_of(x)
     mean = cnp.PyArray_EMPTY(2 - flat, shape, kind, 0)
     job.mean = table_of(mean)
@@ -85,17 +83,8 @@ def predict(Plan plan, Rule rule, cnp.ndarray x, cnp.ndarray levels, bint flat, 
     cdef Workspace workspace = borrow(
         plan, Needs(job.block, VARIANCES if uncertain else 0, n_lanes, n_threads, 0, 0)
     )
-    cdef Watch watch = Watch()
-    cdef Team team = watch.begin(n_threads, None)
     job.lanes = workspace.lanes
-    workspace.begin(team, rule)
-    team.n_threads = n_lanes
-    with nogil:
-        if uncertain:
-            plan.square_weights(job.lanes, False)
-        run(&team, predict_task, &job, n_blocks, job.n * plan.work)
-    watch.end()
-    if job.failed:
+    if not run_lanes(plan, workspace, rule, n_threads, predict_task, &job, n_blocks,
+                     job.n * plan.work, &job.failed):
         return None
-    give_back(plan, workspace)
     return (mean, var, noise) if uncertain else (mean,)

@@ -1,18 +1,13 @@
-from tagi_cy._kernels.arrays cimport Table
+from tagi_cy._kernels.arrays cimport Stack, Table
 from tagi_cy._kernels.plan cimport Plan
 from tagi_cy._kernels.state cimport Pass
 from tagi_cy._kernels.table cimport Rule
 from tagi_cy._kernels.workspace cimport Needs
 
-cdef struct Stack:
-    # A matrix for each point.
-    Table first
-    Py_ssize_t step
-
 cdef struct Job:
     void* plan
     Pass* lanes
-    Py_ssize_t n, block
+    Py_ssize_t n, block, room
     Table mean_in, var_in, mean, var
     Stack cov_in, cov, gain
     bint failed

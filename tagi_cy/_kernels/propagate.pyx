@@ -1,33 +1,20 @@
-"""Gaussian inputs through a float64 plan, with diagonal or full covariance; and plain slopes."""
+"""Gaussian inputs through a float64 plan, with diagonal or full covariance."""
 
 cimport numpy as cnp
-from libc.math cimport isfinite
-from libc.string cimport memset
 
-from tagi_cy._kernels.arrays cimport copy_rows, from_row, read, slot_table, table_of, write
+from tagi_cy._kernels.arrays cimport (
+    copy_rows, from_row, of_point, read, slot_table, stack_of, table_of, write,
+)
 from tagi_cy._kernels.branches cimport BAND, walk
+from tagi_cy._kernels.slopes cimport chain_gains, sweep_rows
 from tagi_cy._kernels.state cimport DIAGONAL, WHOLE, Slot
-from tagi_cy._kernels.table cimport EXACT, LINEAR, count_blocks, matrix
-from tagi_cy._kernels.team cimport Team, Watch, run
+from tagi_cy._kernels.table cimport EXACT, count_blocks
 from tagi_cy._kernels.workspace cimport (
     COVARIANCE, INPUT_COVARIANCE, JACOBIAN, UNCERTAIN_INPUTS, VARIANCES, Workspace, block_rows,
-    borrow, give_back, lanes_for, size_of,
+    borrow, lanes_for, run_lanes, size_of,
 )
 
 cnp.import_array()
-
-
-cdef Stack stack_of(cnp.ndarray array) noexcept:
-    if array is None:
-        return Stack(Table(matrix(NULL, 0, 0), 8), 0)
-    cdef cnp.npy_intp* strides = cnp.PyArray_STRIDES(array)
-    return Stack(Table(matrix(cnp.PyArray_BYTES(array), strides[1], strides[2]), 8), strides[0])
-
-
-cdef inline Table of_point(Stack stack, Py_ssize_t point) noexcept nogil:
-    cdef Table table = stack.first
-    table.cells.data += point * stack.step
-    return table
 
 
 cdef void full_point(Plan plan, const Job* job, Pass* p, Py_ssize_t point) noexcept nogil:
@@ -47,32 +34,6 @@ cdef void full_point(Plan plan, const Job* job, Pass* p, Py_ssize_t point) noexc
             value = 0 if p.covariance.form == DIAGONAL else read(lower, i, j)
             write(cov, i, j, value)
             write(cov, j, i, value)
-
-
-cdef bint chain_gains(Plan plan, const Job* job, Pass* p, Py_ssize_t first) noexcept nogil:
-    """The product G of all weights and gains, so that cov(x, y) = cov(x) G. It takes one sweep
-    for each output, or one for each input if they are fewer."""
-    cdef bint backwards = plan.n_outputs <= plan.n_inputs
-    cdef int start = plan.output if backwards else 0, end = plan.output - start
-    cdef Table seeds = slot_table(p, start, p.slots[start].innovation)
-    cdef Table result = slot_table(p, end, p.slots[end].innovation)
-    cdef Py_ssize_t i, j, k
-    cdef double value, total = 0
-    for k in range(p.slots[start].width):
-        memset(seeds.cells.data, 0, p.rows * seeds.cells.row_step)
-        for i in range(p.rows):
-            write(seeds, i, k, 1)
-        if backwards:
-            plan.backward(p, plan.output)
-        else:
-            plan.tangent(p, plan.output)
-        for i in range(p.rows):
-            for j in range(p.slots[end].width):
-                value = read(result, i, j)
-                total += 0 * value
-                write(of_point(job.gain, first + i), j if backwards else k, k if backwards else j,
-                      value)
-    return isfinite(total)
 
 
 cdef void propagate_task(void* job_, Py_ssize_t index, int thread) noexcept nogil:
@@ -96,44 +57,9 @@ cdef void propagate_task(void* job_, Py_ssize_t index, int thread) noexcept nogi
                   outputs.width)
         and copy_rows(slot_table(p, output, outputs.var), 0, NULL, from_row(job.var, first),
                       p.rows, outputs.width)
-        and chain_gains(<Plan>job.plan, job, p, first)
+        and chain_gains(<Plan>job.plan, p, job.room, job.gain, first, NULL)
     ):
         job.failed = True
-
-
-cdef void slopes_task(void* job_, Py_ssize_t index, int thread) noexcept nogil:
-    cdef Job* job = <Job*>job_
-    cdef Pass* p = &job.lanes[thread]
-    cdef Py_ssize_t first = index * job.block
-    p.rows = min(job.block, job.n - first)
-    cdef bint finite = copy_rows(
-        job.mean_in, first, NULL, slot_table(p, 0, p.slots[0].mean), p.rows, p.slots[0].width
-    )
-    (<Plan>job.plan).forward(p, (<Plan>job.plan).output)
-    if not (finite and chain_gains(<Plan>job.plan, job, p, first)):
-        job.failed = True
-
-
-def slopes(Plan plan, cnp.ndarray x, cnp.ndarray gain, int n_threads):
-    """Fill gain (n, X, Y) with the derivatives at the mean parameters; say if all are finite."""
-    cdef Job job
-    job.plan, job.n, job.failed = <void*>plan, len(x), False
-    job.mean_in, job.gain, job.block = table_of(x), stack_of(gain), block_rows(plan, job.n)
-    cdef double work = plan.work * (1 + min(plan.n_inputs, plan.n_outputs)) / 3
-    cdef Py_ssize_t n_blocks = count_blocks(job.n, job.block)
-    cdef int n_lanes = lanes_for(n_threads, n_blocks, job.block * work)
-    cdef Workspace workspace = borrow(plan, Needs(job.block, JACOBIAN, n_lanes, n_threads, 0, 0))
-    cdef Watch watch = Watch()
-    cdef Team team = watch.begin(n_threads, None)
-    job.lanes = workspace.lanes
-    workspace.begin(team, LINEAR)
-    team.n_threads = n_lanes
-    with nogil:
-        run(&team, slopes_task, &job, n_blocks, job.n * work)
-    watch.end()
-    if not job.failed:
-        give_back(plan, workspace)
-    return not job.failed
 
 
 cdef Shape shape_for(
@@ -147,7 +73,7 @@ cdef Shape shape_for(
         uses |= COVARIANCE | (INPUT_COVARIANCE if whole_input else 0)
         shape.work += plan.full_work * (3 if rule == EXACT else 1)
         shape.block = max(1, min(shape.block, <Py_ssize_t>(4e6 / shape.work)))
-    cdef Py_ssize_t rows = shape.block
+    cdef Py_ssize_t rows = sweep_rows(plan, shape.block)
     if full and not plan.is_plain:
         shape.block, rows = 1, BAND
     cdef int n_lanes = lanes_for(n_threads, count_blocks(n, shape.block), shape.block * shape.work)
@@ -177,7 +103,6 @@ def propagate(
     job.mean_in, job.var_in = table_of(mean_in), table_of(var_in)
     job.mean, job.var = table_of(mean), table_of(var)
     job.cov_in, job.cov, job.gain = stack_of(cov_in), stack_of(cov), stack_of(gain)
-    job.failed = False
 
     cdef bint full = cov is not None
     cdef Shape shape = shape_for(plan, rule, job.n, full, cov_in is not None, n_threads)
@@ -185,16 +110,6 @@ def propagate(
     cdef int i
     for i in range(shape.needs.n_lanes):
         workspace.lanes[i].var = cnp.PyArray_BYTES(parameter_var)
-    job.lanes, job.block = workspace.lanes, shape.block
-    cdef Watch watch = Watch()
-    cdef Team team = watch.begin(n_threads, None)
-    workspace.begin(team, rule)
-    team.n_threads = shape.needs.n_lanes
-    with nogil:
-        if not full:
-            plan.square_weights(job.lanes, True)
-        run(&team, propagate_task, &job, count_blocks(job.n, job.block), job.n * shape.work)
-    watch.end()
-    if not job.failed:
-        give_back(plan, workspace)
-    return not job.failed
+    job.lanes, job.block, job.room = workspace.lanes, shape.block, shape.needs.rows
+    return run_lanes(plan, workspace, rule, n_threads, propagate_task, &job,
+                     count_blocks(job.n, job.block), job.n * shape.work, &job.failed)

@@ -16,10 +16,9 @@ from tagi_cy._kernels.operations cimport Operation
 from tagi_cy._kernels.plan cimport Plan
 from tagi_cy._kernels.state cimport Draws, Pass, Slot
 from tagi_cy._kernels.table cimport LINEAR, count_blocks, matrix, subkey
-from tagi_cy._kernels.team cimport Team, Watch, run
 from tagi_cy._kernels.weights cimport FIXED, MOST_PLANES, Weights
 from tagi_cy._kernels.workspace cimport (
-    JACOBIAN, Needs, Workspace, block_rows, borrow, give_back, lanes_for,
+    JACOBIAN, Needs, Workspace, block_rows, borrow, lanes_for, run_lanes,
 )
 
 cnp.import_array()
@@ -160,7 +159,7 @@ def sample(
     cdef Weights weights = members[0]
     cdef Plan plan = weights.plan
     cdef Job job
-    job.plan, job.x, job.failed = <void*>plan, table_of(x), False
+    job.plan, job.x = <void*>plan, table_of(x)
     job.count, job.n, job.first = len(values), len(x), first
     job.key, job.noise_key, job.n_members = key, noise_key, len(members)
     job.values = <double*>cnp.PyArray_DATA(values)
@@ -193,13 +192,5 @@ def sample(
     job.members = <void**>(job.held + 4 * n_lanes)
     for i in range(job.n_members):
         job.members[i] = <void*>members[i]
-    cdef Watch watch = Watch()
-    cdef Team team = watch.begin(n_threads, None)
-    workspace.begin(team, LINEAR)
-    team.n_threads = n_lanes
-    with nogil:
-        run(&team, sample_task, &job, n_tasks, n_tasks * (job.block + 4.0) * work)
-    watch.end()
-    if not job.failed:
-        give_back(plan, workspace)
-    return not job.failed
+    return run_lanes(plan, workspace, LINEAR, n_threads, sample_task, &job, n_tasks,
+                     n_tasks * (job.block + 4.0) * work, &job.failed)

@@ -25,6 +25,7 @@ cdef struct Slot:
     char* innovation  # (posterior mean − mean)/var
     char* precision   # (var − posterior var)/var²
     bint reached      # whether this backward sweep has written the two above
+    char* bends       # of an activation's units, for their derivatives
     char* saved       # its whole covariance, if a later operation goes back to it
 
 cdef enum Form:

@@ -29,6 +29,20 @@ cdef enum Rule:
     LAMBDA = 1
     EXACT = 2
 
+cdef enum Bend:
+    # A unit z has the derivative ż, of mean s and variance w, and cov(z, ż) = c. After an activation
+    #     s′ = GAIN s + GAIN_BY_COV c,        c′ = COV_BY_SLOPE s + COV_BY_COV c,
+    #     w′ = VAR_BY_VAR w + VAR_BY_SLOPES s² + 2 VAR_BY_BOTH s c + VAR_BY_COVS c².
+    GAIN           # E[g]
+    GAIN_BY_COV    # E[u]
+    COV_BY_SLOPE   # cov(f, g)
+    COV_BY_COV     # cov(f, u)
+    VAR_BY_VAR     # E[g²]
+    VAR_BY_SLOPES  # var(g)
+    VAR_BY_BOTH    # cov(g, u)
+    VAR_BY_COVS    # var(u) − E[g²]/var(z)
+    BENDS
+
 cdef struct Function:
     Family family
     double slope
@@ -141,7 +155,10 @@ cdef struct Kernels:
     Pool pool
     ChannelSums channel_sums
     ChannelAffine channel_affine
-    # Full covariance, in float64 whatever the table.
+    # The rest is in float64 whatever the table. `bends` writes a plane for each `Bend`.
+    void (*bends)(
+        Function f, Py_ssize_t n, double* mean, double* var, double* out, Py_ssize_t step
+    ) noexcept nogil
     void (*describe_pairs)(
         Function f, const double* mean, const double* var, const double* var_out, PairBlock* block
     ) noexcept nogil
@@ -179,6 +196,14 @@ cdef inline Py_ssize_t count_blocks(Py_ssize_t n, Py_ssize_t block) noexcept nog
 
 cdef inline Py_ssize_t round_up(Py_ssize_t n, Py_ssize_t block) noexcept nogil:
     return count_blocks(n, block) * block
+
+
+cdef inline Py_ssize_t tap_at(
+    const Window* w, Py_ssize_t y, Py_ssize_t x, Py_ssize_t i, Py_ssize_t j
+) noexcept nogil:
+    """Where the window's pixel (i, j) for the output (y, x) starts in the image, or −1."""
+    y, x = y * w.stride_y - w.pad_y + i, x * w.stride_x - w.pad_x + j
+    return (y * w.width + x) * w.channels if 0 <= y < w.height and 0 <= x < w.width else -1
 
 
 cdef inline uint64_t mix(uint64_t z) noexcept nogil:

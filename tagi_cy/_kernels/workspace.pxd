@@ -1,7 +1,7 @@
 from tagi_cy._kernels.plan cimport Plan
 from tagi_cy._kernels.state cimport Pass
 from tagi_cy._kernels.table cimport Rule
-from tagi_cy._kernels.team cimport Pace, Team
+from tagi_cy._kernels.team cimport Pace, Task, Team
 
 # What a workspace has room for, beyond means and gains.
 cdef enum:
@@ -11,6 +11,7 @@ cdef enum:
     JACOBIAN = 8
     COVARIANCE = 16
     INPUT_COVARIANCE = 32
+    BENDS_KEPT = 64
 
 cdef struct Needs:
     Py_ssize_t rows, uses, n_lanes, n_threads
@@ -30,6 +31,10 @@ cdef class Workspace:
 cdef Py_ssize_t size_of(Plan plan, Needs needs) except -1
 cdef Workspace borrow(Plan plan, Needs needs)
 cdef void give_back(Plan plan, Workspace workspace) noexcept
+cdef bint run_lanes(
+    Plan plan, Workspace workspace, Rule rule, int n_threads, Task task, void* job, Py_ssize_t n,
+    double work, bint* failed,
+) except -1
 cdef Py_ssize_t block_rows(Plan plan, Py_ssize_t n) noexcept
 cdef Py_ssize_t training_block(Plan plan, Py_ssize_t rows) noexcept
 cdef int lanes_for(int n_threads, Py_ssize_t n_blocks, double block_work) noexcept

@@ -11,9 +11,9 @@ from tagi_cy._kernels.operations cimport Operation, padded_row
 from tagi_cy._kernels.plan cimport aligned_zeros
 from tagi_cy._kernels.state cimport TILE_SCRATCH, Slot, advance
 from tagi_cy._kernels.table cimport (
-    PAIR_BLOCK, ROW_BYTES, PairBlock, UnitRow, count_blocks, matrix, round_up,
+    BENDS, PAIR_BLOCK, ROW_BYTES, PairBlock, UnitRow, count_blocks, matrix, round_up,
 )
-from tagi_cy._kernels.team cimport member
+from tagi_cy._kernels.team cimport Watch, member, run
 
 from tagi_cy._limits import require_memory
 
@@ -55,6 +55,7 @@ cdef Slot lay_out_slot(
     cdef bint varies = plan.learned[index] or index == plan.output
     cdef bint uncertain = uses & VARIANCES and (varies or uses & UNCERTAIN_INPUTS)
     cdef bint learns = uses & TRAINING and varies
+    cdef bint sweeps_variances = uses & BENDS_KEPT and uses & JACOBIAN
     slot.width = plan.widths[index]
     slot.row_step = padded_row(slot.width, plan.kernels.itemsize)
     cdef Py_ssize_t size = rows * slot.row_step
@@ -66,8 +67,9 @@ cdef Slot lay_out_slot(
     if index and (writer.keeps_gain or writer.notes):
         slot.gain = take(arena, writer.notes or size)
     slot.innovation = take(arena, size, learns or uses & JACOBIAN)
-    slot.precision = take(arena, size, learns and uncertain)
+    slot.precision = take(arena, size, (learns or sweeps_variances) and uncertain)
     slot.reached = False
+    slot.bends = take(arena, BENDS * size, uses & BENDS_KEPT and index and writer.activates)
     slot.saved = take(
         arena, 8 * slot.width * slot.width, uses & COVARIANCE and index in plan.revisited
     )
@@ -79,7 +81,7 @@ cdef Slot from_row(Slot slot, Py_ssize_t row) noexcept:
     return Slot(
         slot.width, slot.row_step, advance(slot.mean, at), advance(slot.var, at),
         advance(slot.square, at), advance(slot.second, at), advance(slot.gain, at),
-        advance(slot.innovation, at), advance(slot.precision, at), False, NULL,
+        advance(slot.innovation, at), advance(slot.precision, at), False, NULL, NULL,
     )
 
 
@@ -181,6 +183,27 @@ cdef void give_back(Plan plan, Workspace workspace) noexcept:
     """Only after a call that succeeded: a failed one may leave NaN in the padding."""
     if not workspace.needs.uses & COVARIANCE or plan.full_work < 1e10:
         plan.spare = workspace
+
+
+cdef bint run_lanes(
+    Plan plan, Workspace workspace, Rule rule, int n_threads, Task task, void* job, Py_ssize_t n,
+    double work, bint* failed,
+) except -1:
+    """One whole call: n tasks, each on the lane of its thread. Returns whether none set `failed`,
+    and then keeps the workspace for the next call."""
+    cdef Watch watch = Watch()
+    cdef Team team = watch.begin(n_threads, None)
+    failed[0] = False
+    with nogil:
+        workspace.begin(team, rule)
+        team.n_threads = <int>workspace.needs.n_lanes
+        if workspace.lanes.mean_square != NULL:
+            plan.square_weights(workspace.lanes, workspace.needs.uses & UNCERTAIN_INPUTS)
+        run(&team, task, job, n, work)
+    watch.end()
+    if not failed[0]:
+        give_back(plan, workspace)
+    return not failed[0]
 
 
 cdef Py_ssize_t block_rows(Plan plan, Py_ssize_t n) noexcept:

@@ -12,10 +12,10 @@ import numpy as np
 
 from tagi_cy._kernels.simd.baseline import logistic_mixture
 from tagi_cy._network import Network
-from tagi_cy._tangents import NODES
 from tagi_cy.export.tables import Tables, numbers
 from tagi_cy.surrogate import Surrogate
 
+NODES = 32  # of the quadrature on each side of an activation's kink
 MARK = "Written by tagi_cy.export_c. Export again rather than edit it."
 
 

@@ -109,14 +109,6 @@ cdef void move_patches(
             y, image = 0, image + image_step
 
 
-cdef inline Py_ssize_t tap_at(
-    const Window* w, Py_ssize_t y, Py_ssize_t x, Py_ssize_t i, Py_ssize_t j
-) noexcept nogil:
-    """Where the window's pixel (i, j) for the output (y, x) starts in the image, or −1."""
-    y, x = y * w.stride_y - w.pad_y + i, x * w.stride_x - w.pad_x + j
-    return (y * w.width + x) * w.channels if 0 <= y < w.height and 0 <= x < w.width else -1
-
-
 cdef void choose_maxima(const Window* w, real* image, real* out, real* choice) noexcept nogil:
     """Each window's greatest value, and the number of the first pixel that has it."""
     cdef Py_ssize_t y, x, i, j, c, at, n = w.channels

@@ -5,11 +5,12 @@ from libc.math cimport cos, exp, expm1, fabs, log, sin, sqrt
 from libc.string cimport memcpy, memset
 
 from tagi_cy._kernels.table cimport (
-    GELU, LAMBDA, LINEAR, LONG_TERMS, MAX_TERMS, PAIR_BLOCK, SIGMOID, SILU, SINE, SOFTPLUS, TANH,
-    Activate, Adam, AdamStep, ChannelAffine, ChannelSums, ChooseMaxima, Draw, Family, Function,
-    Kernels, Matrix, Measure, MovePatches, MoveRuns, PairBlock, Patches, Pool, Product, Rule, Scale,
-    Squares, StepSize, Ternary, Update, Window, address, corner, count_blocks, matrix, mix,
-    round_up,
+    BENDS, COV_BY_COV, COV_BY_SLOPE, GAIN, GAIN_BY_COV, GELU, LAMBDA, LINEAR, LONG_TERMS, MAX_TERMS,
+    PAIR_BLOCK, RECTIFIER, SIGMOID, SILU, SINE, SOFTPLUS, TANH, VAR_BY_BOTH, VAR_BY_COVS,
+    VAR_BY_SLOPES, VAR_BY_VAR, Activate, Adam, AdamStep, ChannelAffine, ChannelSums, ChooseMaxima,
+    Draw, Family, Function, Kernels, Matrix, Measure, MovePatches, MoveRuns, PairBlock, Patches,
+    Pool, Product, Rule, Scale, Squares, StepSize, Ternary, Update, Window, address, corner,
+    count_blocks, matrix, mix, round_up, tap_at,
 )
 
 include "lanes.pxi"
@@ -20,6 +21,7 @@ include "series.pxi"
 include "near_one.pxi"
 include "smooth.pxi"
 include "activation.pxi"
+include "bends.pxi"
 include "pairs.pxi"
 include "random.pxi"
 include "image.pxi"
@@ -49,6 +51,7 @@ cdef void fill(Kernels* table, real* precision) noexcept:
     table.pool = <Pool>pool[real]
     table.channel_sums = <ChannelSums>channel_sums[real]
     table.channel_affine = <ChannelAffine>channel_affine[real]
+    table.bends = bends
     table.describe_pairs = describe_pairs
     table.exact_pairs = exact_pairs
     table.scaled_pairs = scaled_pairs
