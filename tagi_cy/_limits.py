@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
+from tagi_cy._kernels import crew
 from tagi_cy._types import Array
 
 CGROUP_ROOT = Path("/sys/fs/cgroup")
@@ -50,8 +51,7 @@ def cpu_quota() -> float:
 
 
 def usable_cores() -> int:
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    return math.ceil(min(cores, cpu_quota()))
+    return math.ceil(min(crew.processors(), cpu_quota()))
 
 
 @functools.cache

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from tagi_cy._extras import import_extra
+from tagi_cy._kernels.crew import processors
 from tagi_cy._limits import cpu_quota
 from tagi_cy._runtime import thread_count
 from tagi_cy._types import Array
@@ -90,7 +91,9 @@ class Ranks:
         host = socket.gethostname()
         neighbours = [used for name, used in self.gather((host, list(cores))) if name == host]
         users = Counter(core for used in neighbours for core in used)
-        share = min(sum(1 / users[core] for core in cores), cpu_quota() / len(neighbours))
+        # A thread that OpenMP has bound shows one core, which then stands for all of the rank's.
+        share = sum(1 / users[core] for core in cores) * processors() / len(cores)
+        share = min(share, cpu_quota() / len(neighbours))
         return requested or max(1, min(thread_count(None), math.floor(share + 1e-9)))
 
 

@@ -6,14 +6,13 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import numpy as np
 import scipy
 from numpy.typing import NDArray
 
-from tagi_cy._kernels import cpu, team
+from tagi_cy._kernels import cpu, crew, team
 from tagi_cy._limits import usable_cores
 from tagi_cy._types import Array
 from tagi_cy._version import __version__
@@ -99,7 +98,7 @@ class _SerialBlas:
         self.lock, self.process, self.thread = threading.Lock(), _Hold(), _ThreadHold()
 
     def openmp_threads(self) -> int:
-        return self.thread.host_openmp if self.thread.users else team.openmp_threads()
+        return self.thread.host_openmp if self.thread.users else crew.openmp_threads()
 
     def __enter__(self) -> None:
         shared, own = _blas_limits()
@@ -132,7 +131,7 @@ if sys.platform != "win32":
 
 
 def thread_count(requested: int | None) -> int:
-    if _forked or not team.has_openmp:
+    if _forked or not crew.has_openmp:
         return 1
     return requested or min(serial_blas.openmp_threads(), usable_cores())
 
@@ -154,7 +153,7 @@ def show_config() -> None:
     rows = {
         "tagi_cy": __version__,
         "instruction set": f"{instruction_set()} (of {', '.join(cpu.instruction_sets())})",
-        "OpenMP": "yes" if team.has_openmp else "no",
+        "OpenMP": "yes" if crew.has_openmp else "no",
         "default threads": thread_count(None),
         "BLAS": ", ".join(libraries) or "not visible to threadpoolctl",
         "NumPy": np.__version__,
@@ -173,15 +172,14 @@ def parallel_map(
         if workers <= 1:
             return [function(item) for item in items]
 
-        def task(item: Any) -> T:
-            with serial_blas:
-                return function(item)
+        results: list[Any] = [None] * len(items)
 
-        pool = ThreadPoolExecutor(workers)
-        try:
-            return list(pool.map(task, items))
-        finally:
-            pool.shutdown(cancel_futures=True)
+        def task(index: int) -> None:
+            with serial_blas:
+                results[index] = function(items[index])
+
+        team.call_each(task, len(items), workers)
+    return results
 
 
 def map_rows(

@@ -19,9 +19,9 @@ from support import dense, flat_parameters, toy_data
 
 import tagi_cy as tg
 from tagi_cy import _limits, _runtime
-from tagi_cy._kernels import team
+from tagi_cy._kernels import crew
 
-needs_openmp = pytest.mark.skipif(not team.has_openmp, reason="built without OpenMP")
+needs_openmp = pytest.mark.skipif(not crew.has_openmp, reason="built without OpenMP")
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's interfaces")
 
 
@@ -74,9 +74,51 @@ for width in 4, 600:
     x = np.ones((2 * width, width))
     net = tg.Network([tg.Linear(width, width), tg.ReLU(), tg.Linear(width, 4)], n_threads=3)
     net.{call}
+    while width > 4 and count() - start < 3:  # two helpers and their host, which start unawaited
+        pass
     print(count() - start)
 """)
-    assert output.split() == ["0", "2"]
+    assert output.split() == ["0", "3"]
+
+
+@needs_openmp
+@linux_only
+def test_a_larger_crew_replaces_a_smaller_one():
+    run_python("""
+import os
+count = lambda: len(os.listdir("/proc/self/task"))
+start, net = count(), tg.Network([tg.Linear(90, 90), tg.ReLU(), tg.Linear(90, 4)])
+for net.n_threads in 2, 3, 4, 9, 2:
+    net.predict(np.ones((3000, 90)))
+while count() - start != 9:
+    pass
+""")
+
+
+@needs_openmp
+@pytest.mark.parametrize(
+    "setting", ["OMP_THREAD_LIMIT=1", "OMP_DYNAMIC=true", "OMP_PROC_BIND=true"]
+)
+def test_openmps_settings_change_no_result(setting):
+    code = """
+net = tg.Network([tg.Linear(90, 200), tg.ReLU(), tg.Linear(200, 4)], n_threads=5)
+x = np.random.default_rng(0).normal(size=(900, 90))
+print(net.fit(x, x[:, :4], None, 1, 100).predict(x).std.sum().hex())
+print(tg._runtime.thread_count(None))
+"""
+    assert run_python(code, **dict([setting.split("=")])) == run_python(code)
+
+
+def test_tasks_on_threads_run_once_each_and_pass_their_error_on():
+    calls = []
+    assert _runtime.parallel_map(lambda k: calls.append(k) or -k, range(500), 7) == [
+        -k for k in range(500)
+    ]
+    assert sorted(calls) == list(range(500))
+    with pytest.raises(ZeroDivisionError):
+        _runtime.parallel_map(lambda k: 1 / (k - 333), range(500), 7)
+    tiny = _runtime.parallel_map(lambda _: np.float64(1e-300) * np.float64(1e-20), range(500), 3)
+    assert min(tiny) > 0
 
 
 def test_two_processes_give_the_same_bits_and_leave_numpys_generator_alone():
@@ -111,7 +153,7 @@ def test_threads_predict_at_once_and_the_hosts_state_survives():
 
 @needs_openmp
 def test_the_default_thread_count_follows_the_limits():
-    assert _runtime.thread_count(None) == min(team.openmp_threads(), _limits.usable_cores())
+    assert _runtime.thread_count(None) == min(crew.openmp_threads(), _limits.usable_cores())
     with threadpoolctl.threadpool_limits(1):
         assert _runtime.thread_count(None) == 1
     assert "default threads  1\n" in run_python("tg.show_config()", OMP_NUM_THREADS="1")

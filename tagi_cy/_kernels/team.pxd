@@ -1,11 +1,14 @@
 from libc.stdint cimport uint64_t
 
+from tagi_cy._kernels.crew cimport Board, Crew
+
 cdef struct Vigil:
     bint stop         # set by the calling thread, read by all
     double unchecked  # work done since Python was last asked about signals
     Py_ssize_t done   # what the progress callback is told
     uint64_t host_mode
     void* watch
+    Board* board      # of the call's crew, if it has several threads
 
 cdef struct Team:
     int n_threads
@@ -24,10 +27,11 @@ ctypedef void (*Task)(void* job, Py_ssize_t index, int thread) noexcept nogil
 
 cdef class Watch:
     cdef Vigil vigil
-    cdef object progress
+    cdef object callback  # told of the progress, or in `call_each` of each index
     cdef object error
+    cdef Crew crew
 
-    cdef Team begin(self, int n_threads, object progress) noexcept
+    cdef Team begin(self, int n_threads, object callback) except *
     cdef int end(self) except -1
 
 

@@ -1,4 +1,5 @@
-has_openmp: bool
+from collections.abc import Callable
+
 threaded_work: float
 
-def openmp_threads() -> int: ...
+def call_each(function: Callable[[int], None], n: int, n_threads: int) -> None: ...
