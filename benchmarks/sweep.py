@@ -112,7 +112,7 @@ def covariance(layers: list, x: np.ndarray) -> tuple:
 
 
 def configuration(seed: int) -> tuple:
-    rng = np.random.default_rng([9, seed])
+    rng = np.random.default_rng([int(os.environ.get("SW", 9)), seed])
     task = ("predict", "fit", "sample", "propagate", "jacobian")[seed % 5]
     outputs = [1, 3, 41] + [700, 10_000] * (seed % 5 < 3)
     hidden = rng.choice([37, 83, 301], rng.integers(1, 3)).tolist()

@@ -1,5 +1,6 @@
 """Classification from labels, by TAGI's network or a sampled one."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from tagi_cy import _validation as check
 from tagi_cy._layered import LayeredModel
 from tagi_cy._model import Saved
 from tagi_cy._network import Network
+from tagi_cy._runtime import map_rows
 from tagi_cy._types import Array, Indices, State
 from tagi_cy.sampled import BayesByBackprop, Ensemble, Hypermodel, MCDropout, VariationalNetwork
 from tagi_cy.sampled.network import SampledNetwork
@@ -41,13 +43,17 @@ class Scores:
     calibration_error: float  # the mean gap between confidence and accuracy, over 15 bins
 
 
-def _softmax(logits: Array) -> Array:
-    powers = np.exp(logits - logits.max(axis=-1, keepdims=True))
-    return np.asarray(powers / powers.sum(axis=-1, keepdims=True))
+def _softmax(logits: Array, temperature: float) -> Array:
+    """Over the first axis, which keeps NumPy's loops long however few the classes are."""
+    powers: Array = logits - logits.max(axis=0)
+    powers *= 1 / temperature
+    np.exp(powers, out=powers)
+    powers *= 1 / powers.sum(axis=0)
+    return powers
 
 
 def _entropy(probabilities: Array) -> Array:
-    return np.asarray(-np.sum(probabilities * np.log(probabilities + 1e-300), axis=-1))
+    return np.asarray(-np.sum(probabilities * np.log(probabilities + 1e-300), axis=0))
 
 
 def _as_labels(labels: Any) -> NDArray[Any]:
@@ -122,18 +128,23 @@ class Classifier(Saved):
         epochs: int = 10,
         batch_size: int = 32,
         *,
+        skip_failed: bool = False,
         progress: bool = True,
     ) -> Self:
         """Train on from today's network. A tenth of the rows, at most about 4,000, are kept out
-        of training to set the temperature: the same ones in each call with the same labels."""
+        of training to set the temperature: the same ones in each call with the same labels.
+
+        `skip_failed` leaves out the rows of x with NaN or infinity, and counts them in
+        `network.n_skipped`.
+        """
         labels, network = _as_labels(labels), self.network
         classes = self._checked_classes(np.unique(labels)) if self.classes is None else self.classes
         rows, codes = self._read(x, labels, classes)
-        check.require_finite(rows, "x", network.input_names, network.dtype)
-        targets, held = (
-            np.zeros((len(rows), len(classes)), np.float32),
-            _hold_out(codes, network.seed),
-        )
+        usable = check.finite_rows(rows) if skip_failed else np.arange(len(rows))
+        if not skip_failed:
+            check.require_finite(rows, "x", network.input_names, network.dtype, check.SKIP_ADVICE)
+        held = usable[_hold_out(codes[usable], network.seed)]
+        targets = np.zeros((len(rows), len(classes)), np.float32)
         targets[np.arange(len(rows)), codes] = 1
         targets[held] = np.nan  # which leaves them out with no copy of x
         if isinstance(network, SampledNetwork):
@@ -141,30 +152,43 @@ class Classifier(Saved):
         else:
             targets, noise_std = 2 * targets - 1, TARGET_STD
         network.fit(x, targets, noise_std, epochs, batch_size, skip_failed=True, progress=progress)
-        self.classes, network.n_skipped = classes, 0
+        self.classes, network.n_skipped = classes, len(rows) - len(usable)
         if len(held):
             self.temperature = self._best_temperature(rows[held], codes[held])
         return self
 
-    def _logits(self, rows: Array) -> Array:
-        """(samples, n, classes)."""
+    def _outputs(self, rows: Array) -> Array:
+        """(n, samples, classes), or from a `Network` (n, 2, classes): the means and the stds."""
         if isinstance(self.network, SampledNetwork):
-            return self.network.sample(rows, SAMPLES).astype(float)
+            return self.network.sample(rows, SAMPLES).swapaxes(0, 1)
         p = self.network.predict(rows)
+        return np.stack([p.mean, np.sqrt(p.epistemic_var)], axis=1)
+
+    @functools.cached_property
+    def _scores(self) -> Array:
         half = np.random.default_rng(0).normal(size=(SAMPLES // 2, 1, self.network.n_outputs))
         half /= np.sqrt(np.mean(half**2, axis=0))
-        return np.asarray(p.mean + np.sqrt(p.epistemic_var) * np.concatenate([half, -half]))
+        return np.concatenate([half, -half]).T.copy()
+
+    def _logits(self, outputs: Array) -> Array:
+        """(classes, n, samples)."""
+        given = np.array(outputs.transpose(2, 0, 1), float, order="C")
+        if isinstance(self.network, SampledNetwork):
+            return given
+        logits: Array = given[..., 1:] * self._scores
+        logits += given[..., :1]
+        return logits
 
     def _best_temperature(self, rows: Array, codes: Indices) -> float:
         """The likeliest, with one error added to the held-out rows so that a few right answers
         do not make it certain."""
         from scipy.optimize import minimize_scalar
 
-        logits, doubt = self._logits(rows), 1 / (len(rows) + 2)
+        logits, doubt = self._logits(self._outputs(rows)), 1 / (len(rows) + 2)
 
         def cost(log_temperature: float) -> float:
-            logs = np.log(_softmax(logits / math.exp(log_temperature)).mean(axis=0) + 1e-300)
-            right = logs[np.arange(len(codes)), codes]
+            logs = np.log(_softmax(logits, math.exp(log_temperature)).mean(axis=2) + 1e-300)
+            right = logs[codes, np.arange(len(codes))]
             return float(-(1 - doubt) * right.mean() - doubt * logs.mean())
 
         return math.exp(minimize_scalar(cost, bounds=(-5, 5), options={"xatol": 1e-2}).x)
@@ -172,14 +196,18 @@ class Classifier(Saved):
     def _over_samples(self, x: Any, function: Callable[[Array], Array]) -> Array:
         rows, size = self.network._rows(x), SAMPLES * len(self._known_classes())
         check.require_finite(rows, "x", self.network.input_names, self.network.dtype)
-        slabs = check.slabs(max(len(rows), 1), size)
-        return np.concatenate(
-            [function(_softmax(self._logits(rows[s]) / self.temperature)) for s in slabs]
-        )
+
+        def of_block(outputs: Array) -> tuple[Array]:
+            return (function(_softmax(self._logits(outputs), self.temperature)).T,)
+
+        def of_slab(slab: Array) -> tuple[Array, ...]:
+            return map_rows(of_block, self._outputs(slab), 2**16 // size, self.network.n_threads)
+
+        return map_rows(of_slab, rows, 2**21 // size, 1)[0]
 
     def predict_proba(self, x: ArrayLike) -> Array:
         """(n, classes), in the order of `classes`."""
-        return self._over_samples(x, lambda samples: samples.mean(axis=0))
+        return self._over_samples(x, lambda samples: samples.mean(axis=2))
 
     def predict(self, x: ArrayLike) -> NDArray[Any]:
         """Each row's most probable label."""
@@ -187,7 +215,7 @@ class Classifier(Saved):
 
     def entropy(self, x: ArrayLike) -> Entropy:
         total, aleatory = self._over_samples(
-            x, lambda p: np.column_stack([_entropy(p.mean(axis=0)), _entropy(p).mean(axis=0)])
+            x, lambda p: np.array([_entropy(p.mean(axis=2)), _entropy(p).mean(axis=1)])
         ).T
         return Entropy(total, (total - aleatory).clip(0), np.minimum(aleatory, total))
 

@@ -3,8 +3,7 @@
 import math
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -28,8 +27,7 @@ from tagi_cy.layers._saving import describe
 EPOCHS_A_CALL = 256  # bounds the history that is allocated ahead of training
 
 
-@dataclass(frozen=True)
-class Lesson:
+class Lesson(NamedTuple):
     """One call's rows, and how to go through them."""
 
     runs: Runs
@@ -140,6 +138,9 @@ class LayeredModel(Model):
     @abstractmethod
     def _learners(self) -> list[Learner]: ...
 
+    def _conclude(self, runs: Runs) -> None:
+        """What is left to do after a fit's last epoch."""
+
     def fit(
         self,
         x: ArrayLike,
@@ -179,7 +180,7 @@ class LayeredModel(Model):
         if saved:
             self._become(saved)
         with progress_bar(epochs * runs.n_total, "rows", progress and not ranks.rank) as report:
-            lesson = replace(lesson, report=lambda n: report(len(self.history) * runs.n_total + n))
+            lesson = lesson._replace(report=lambda n: report(len(self.history) * runs.n_total + n))
             most = 1 if store or ranks.size > 1 else EPOCHS_A_CALL
             for first in range(len(self.history), epochs, most):
                 errors = np.full((min(most, epochs - first), self.n_outputs), np.nan)
@@ -189,6 +190,8 @@ class LayeredModel(Model):
                     finished = np.sqrt(errors[~np.isnan(errors[:, 0])] / runs.n_total)
                     self._epochs += len(finished)
                     self._history = np.concatenate([self.history, finished])
+                if first + most >= epochs:
+                    self._conclude(runs)
                 if store:
                     store.offer(self._state, last=first + 1 == epochs)
         return self
@@ -213,7 +216,7 @@ class LayeredModel(Model):
             self._train(lesson, errors)
         else:
             with progress_bar(n, "rows", progress and not ranks.rank) as report:
-                self._train(replace(lesson, report=report), errors)
+                self._train(lesson._replace(report=report), errors)
         return self
 
     def _read(
@@ -239,13 +242,15 @@ class LayeredModel(Model):
         self._prepare(lesson)
         self._columns, self.n_skipped = lesson.runs.columns, lesson.runs.n_skipped
 
-    def _known_noise(self, runs: Runs) -> Array:
-        """Each output's mean noise variance."""
+    def _known_noise(self, runs: Runs) -> Array | float:
+        """Each output's mean noise variance, or one for all."""
         assert runs.noise_std is not None
         std = runs.used(runs.noise_std) if runs.n_used else np.zeros((1, 1))
-        largest = max(runs.ranks.gather(std.max()))
+        largest = max(runs.ranks.gather(std.item() if std.size == 1 else std.max()))
         if largest > (1e18 if self._dtype == np.float32 else 1e75):
             raise ValueError(f"noise_std of {largest:g} is too large for {self._dtype}.")
+        if std.size == runs.ranks.size == 1:
+            return float(largest * largest)
         level = np.einsum("ij,ij->j", std, std) / len(std) * (runs.n_used / runs.n_total)
         return runs.ranks.total(level + np.zeros(self.n_outputs))
 
@@ -261,7 +266,7 @@ class LayeredModel(Model):
             runs.x,
             runs.y,
             runs.rows,
-            None if runs.noise_std is None else np.broadcast_to(runs.noise_std, runs.y.shape),
+            runs.noise_std,
             lesson.batch_size,
             errors,
             self.seed if lesson.shuffled else None,

@@ -110,7 +110,8 @@ class Network(LayeredModel):
 
         if check.is_readable(x):
             return run(x)
-        return map_rows(lambda rows: run(rows.astype(np.float64)), x, self._n_inputs, 1)
+        block = 2**19 // max(self._n_inputs, self.n_outputs)
+        return map_rows(lambda rows: run(rows.astype(np.float64)), x, block, 1)
 
     def propagate(
         self,

@@ -31,6 +31,8 @@ class Ranks:
                 raise TypeError(f"comm must be an mpi4py communicator, not {comm!r}.")
             self.rank, self.size = comm.Get_rank(), comm.Get_size()
             self.comm = comm if self.size > 1 else None
+            # The plain methods fail past 2 GiB before MPI 4. These do not, but send more messages.
+            self.large = import_extra("mpi4py.util.pkl5", "mpi").Intracomm(comm)
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value."""
@@ -38,10 +40,10 @@ class Ranks:
 
     def first(self, value: T) -> T:
         """Rank 0's value. Different processors round differently, and must not decide apart."""
-        return value if self.comm is None else self.comm.bcast(value if self.rank == 0 else None)
+        return value if self.comm is None else self.large.bcast(value if self.rank == 0 else None)
 
     def stack(self, rows: Array) -> Array:
-        return rows if self.comm is None else np.concatenate(self.gather(rows))
+        return rows if self.comm is None else np.concatenate(self.large.allgather(rows))
 
     def add_in_place(self, array: Array) -> None:
         for first in range(0, len(array) if self.comm else 0, MESSAGE):

@@ -66,14 +66,12 @@ class Runs:
 def _checked_bounds(
     table: Array, rows: Indices | None, name: str, names: Names, dtype: np.dtype[Any]
 ) -> Array:
-    if len(table if rows is None else rows) == 0:
-        return np.repeat([[np.inf], [-np.inf]], table.shape[1], axis=1)
-    bounds = column_bounds(table, rows)
-    if not np.abs(bounds).max() <= np.finfo(dtype).max:
+    bounds = column_bounds(table, rows, check.LARGEST[dtype])
+    if bounds is None:
         if rows is not None:
             table = np.nan_to_num(table, posinf=0, neginf=0)  # what is left is too large
-        advice = " Pass skip_failed=True to leave out the rows with NaN or infinity."
-        check.require_finite(table, name, names, dtype, advice)
+        check.require_finite(table, name, names, dtype, check.SKIP_ADVICE)
+    assert bounds is not None
     return bounds
 
 

@@ -183,18 +183,19 @@ def parallel_map(
 
 
 def map_rows(
-    function: Callable[[Any], tuple[Array, ...]], x: NDArray[Any], width: int, n_threads: int | None
+    function: Callable[[Any], tuple[Array, ...]], x: NDArray[Any], block: int, n_threads: int | None
 ) -> tuple[Array, ...]:
-    """A row-wise function, in blocks that keep its scratch small if rows have about that width."""
-    block = max(1, min(1024, 2**19 // width))
-    with serial_blas:
-        if len(x) <= block:
-            return function(x)
-        results = tuple(np.empty((len(x), *a.shape[1:]), a.dtype) for a in function(x[:1]))
+    """A row-wise function, on that many rows at a time so that its scratch stays small."""
+    block = max(block, 1)
+    if len(x) <= block:
+        return function(x)
+    whole: dict[int, Array] = {}
 
-        def fill(first: int) -> None:
-            for result, part in zip(results, function(x[first : first + block]), strict=True):
-                result[first : first + block] = part
+    def fill(first: int) -> None:
+        for index, part in enumerate(function(x[first : first + block])):
+            if index not in whole:  # of two threads that get here, one's array is kept
+                whole.setdefault(index, np.empty((len(x), *part.shape[1:]), part.dtype))
+            whole[index][first : first + block] = part
 
-        parallel_map(fill, range(0, len(x), block), n_threads)
-    return results
+    parallel_map(fill, range(0, len(x), block), n_threads)
+    return tuple(whole[index] for index in range(len(whole)))

@@ -11,6 +11,8 @@ from numpy.typing import NDArray
 from tagi_cy._types import Array, Indices, Names
 
 FLOATS = (np.dtype(np.float64), np.dtype(np.float32))
+SKIP_ADVICE = " Pass skip_failed=True to leave out the rows with NaN or infinity."
+LARGEST = {dtype: float(np.finfo(dtype).max) for dtype in FLOATS}
 
 
 def whole_number(value: Any, name: str, least: int = 1, most: int = 2**63 - 1) -> int:
@@ -116,7 +118,7 @@ def as_rows(table: Any, name: str, width: int | None, names: Names = None) -> ND
 
 def _is_usable(block: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[np.bool_]:
     if dtype.itemsize < block.dtype.itemsize:
-        return np.asarray(np.abs(block) <= np.finfo(dtype).max)
+        return np.asarray(np.abs(block) <= LARGEST[dtype])
     return np.asarray(np.isfinite(block))
 
 
@@ -150,6 +152,8 @@ def finite_rows(*tables: NDArray[Any]) -> Indices:
 
 
 def require_non_negative(array: Array, name: str) -> None:
+    if array.size == 1 and 0 <= array.item() < math.inf:  # a tenth of the time of the two below
+        return
     if array.size and not (array.min() >= 0 and array.max() < np.inf):
         index = np.argwhere(~((array >= 0) & (array < np.inf)))[0].tolist()
         place = f" at index {index}" if index else ""

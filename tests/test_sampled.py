@@ -30,7 +30,8 @@ def test_it_fits_and_its_intervals_cover(kind, dtype):
     p = small_sampled(kind, learning_rate=0.005, dtype=dtype).fit(x, y, None, 25, 32).predict(new_x)
     low, high = p.interval()
     assert np.sqrt(np.mean((p.mean - new_y) ** 2)) < 0.27
-    assert 0.92 < np.mean((low < new_y) & (new_y < high)) < 0.999
+    assert 0.92 < np.mean((low < new_y) & (new_y < high)) < 0.995
+    assert np.sqrt(p.noise_var.mean()) == pytest.approx(0.2, rel=0.2)
 
 
 def test_tiny_noise_and_repeated_rows_stay_finite(kind):

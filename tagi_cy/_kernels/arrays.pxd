@@ -20,6 +20,9 @@ cdef bint copy_rows(
     Table source, Py_ssize_t first, const cnp.int64_t* order, Table target, Py_ssize_t rows,
     Py_ssize_t columns,
 ) noexcept nogil
+cdef void fetch_rows(
+    Table table, const cnp.int64_t* order, Py_ssize_t rows, Py_ssize_t columns
+) noexcept nogil
 cdef void load_inputs(Pass* p, Table x, Py_ssize_t first, const cnp.int64_t* order) noexcept nogil
 
 

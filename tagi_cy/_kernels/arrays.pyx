@@ -1,5 +1,7 @@
 """Moves rows between the caller's arrays and the slots, without a converted copy of either."""
 
+from libc.math cimport INFINITY
+from libc.stdint cimport uint32_t, uint64_t
 from libc.string cimport memcpy
 
 import numpy as np
@@ -21,6 +23,7 @@ cdef extern from *:
 
 cdef enum:
     LOAD_ROWS = 8
+    STRIP = 1024  # columns whose bounds are found together
 
 cdef struct Load:
     Pass* p
@@ -37,49 +40,73 @@ ctypedef fused target_t:
     double
 
 
+cdef inline Py_ssize_t step_of(cnp.ndarray array, int axis) noexcept:
+    """An axis of length one broadcasts."""
+    return 0 if cnp.PyArray_DIM(array, axis) == 1 else cnp.PyArray_STRIDE(array, axis)
+
+
 cdef Table table_of(cnp.ndarray array) noexcept:
     """A one-dimensional array is one column."""
-    cdef cnp.npy_intp* strides = cnp.PyArray_STRIDES(array)
-    cdef Py_ssize_t itemsize = cnp.PyArray_ITEMSIZE(array)
-    return Table(
-        matrix(cnp.PyArray_BYTES(array), strides[0],
-               strides[1] if cnp.PyArray_NDIM(array) > 1 else itemsize),
-        itemsize,
-    )
+    cdef Py_ssize_t size = cnp.PyArray_ITEMSIZE(array)
+    cdef Py_ssize_t across = step_of(array, 1) if cnp.PyArray_NDIM(array) > 1 else size
+    return Table(matrix(cnp.PyArray_BYTES(array), step_of(array, 0), across), size)
 
 
 cdef Stack stack_of(cnp.ndarray array) noexcept:
     if array is None:
         return Stack(Table(matrix(NULL, 0, 0), 8), 0)
     cdef cnp.npy_intp* strides = cnp.PyArray_STRIDES(array)
-    return Stack(Table(matrix(cnp.PyArray_BYTES(array), strides[1], strides[2]), 8), strides[0])
+    cdef Matrix first = matrix(cnp.PyArray_BYTES(array), strides[1], strides[2])
+    return Stack(Table(first, 8), step_of(array, 0))
+
+
+cdef inline uint64_t put(target_t* out, source_t given) noexcept nogil:
+    """Returns the bits of x − x, which has none set if x is finite. That vectorises."""
+    cdef target_t value = <target_t>given, zero = value - value
+    cdef uint32_t bits32
+    cdef uint64_t bits64
+    out[0] = value
+    if target_t is float:
+        memcpy(&bits32, &zero, 4)
+        return bits32
+    else:
+        memcpy(&bits64, &zero, 8)
+        return bits64
+
+
+cdef inline uint64_t put_all(
+    Py_ssize_t n, char* row, Py_ssize_t step, target_t* out, source_t* _source
+) noexcept nogil:
+    cdef uint32_t bad32 = 0
+    cdef uint64_t bad64 = 0
+    cdef Py_ssize_t j
+    for j in range(n):
+        if target_t is float:
+            bad32 |= <uint32_t>put(out + j, (<source_t*>(row + j * step))[0])
+        else:
+            bad64 |= put(out + j, (<source_t*>(row + j * step))[0])
+    return bad32 | bad64
 
 
 cdef inline bint copy_as(
     Matrix source, Py_ssize_t first, const cnp.int64_t* order, Matrix target, Py_ssize_t rows,
     Py_ssize_t columns, source_t* _source, target_t* _target,
 ) noexcept nogil:
-    cdef Py_ssize_t i, j
+    cdef Py_ssize_t i
     cdef char* row
     cdef target_t* out
-    cdef target_t value
-    cdef int bad = 0
-    if order != NULL:
-        for i in range(rows):
-            prefetch(address(source, order[first + i], 0))
+    cdef uint64_t bad = 0
     for i in range(rows):
         row = address(source, first + i if order == NULL else order[first + i], 0)
         out = <target_t*>address(target, i, 0)
-        if source.column_step == sizeof(source_t):
-            for j in range(columns):
-                value = <target_t>(<source_t*>row)[j]
-                bad |= value - value != 0
-                out[j] = value
+        if columns == 1:
+            bad |= put(out, (<source_t*>row)[0])
+        elif source.column_step == sizeof(source_t):
+            bad |= put_all(columns, row, sizeof(source_t), out, _source)
+        elif source.column_step == 0:
+            bad |= put_all(columns, row, 0, out, _source)
         else:
-            for j in range(columns):
-                value = <target_t>(<source_t*>(row + j * source.column_step))[0]
-                bad |= value - value != 0
-                out[j] = value
+            bad |= put_all(columns, row, source.column_step, out, _source)
     return not bad
 
 
@@ -98,6 +125,17 @@ cdef bint copy_rows(
     if target.itemsize == 4:
         return copy_as(a, first, order, b, rows, columns, wide, narrow)
     return copy_as(a, first, order, b, rows, columns, wide, wide)
+
+
+cdef void fetch_rows(
+    Table table, const cnp.int64_t* order, Py_ssize_t rows, Py_ssize_t columns
+) noexcept nogil:
+    """Ask the cache for the start of rows that will soon be read."""
+    cdef Py_ssize_t last = min(columns - 1, 256 // table.itemsize), i, j
+    for i in range(rows if table.cells.data != NULL and table.cells.row_step else 0):
+        for j in range(0, last, 16):
+            prefetch(address(table.cells, order[i], j))
+        prefetch(address(table.cells, order[i], last))
 
 
 cdef void load_task(void* job, Py_ssize_t index, int _thread) noexcept nogil:
@@ -122,40 +160,66 @@ cdef void load_inputs(Pass* p, Table x, Py_ssize_t first, const cnp.int64_t* ord
         30.0 * p.rows * p.slots[0].row_step)
 
 
-cdef inline bint scan(
-    Matrix table, const cnp.int64_t* order, Py_ssize_t rows, Py_ssize_t columns, source_t* low,
-    source_t* high,
+cdef inline void widen(
+    Py_ssize_t n, char* row, Py_ssize_t step, source_t* low, source_t* high, source_t* zeros
 ) noexcept nogil:
-    cdef Py_ssize_t i, j
+    cdef Py_ssize_t j
     cdef source_t value
+    for j in range(n):
+        value = (<source_t*>(row + j * step))[0]
+        low[j] = value if value < low[j] else low[j]
+        high[j] = value if value > high[j] else high[j]
+        zeros[j] += value - value
+
+
+cdef void scan(
+    Matrix table, const cnp.int64_t* order, Py_ssize_t rows, Py_ssize_t columns, double* bounds,
+    source_t* _source,
+) noexcept nogil:
+    cdef source_t low[STRIP]
+    cdef source_t high[STRIP]
+    cdef source_t zeros[STRIP]
+    cdef Py_ssize_t first = 0, size = sizeof(source_t), n, lanes, group, i, j
     cdef char* row
-    cdef int bad = 0
-    for i in range(rows):
-        row = address(table, i if order == NULL else order[i], 0)
-        for j in range(columns):
-            value = (<source_t*>(row + j * table.column_step))[0]
-            bad |= value != value
-            low[j] = value if value < low[j] else low[j]
-            high[j] = value if value > high[j] else high[j]
-    return not bad
+    cdef bint dense = order == NULL and table.row_step == columns * size and (
+        columns == 1 or table.column_step == size
+    )
+    while first < columns:
+        n = min(1 if 0 < 4 * table.row_step < table.column_step else STRIP, columns - first)
+        # Narrow rows that follow each other are taken several at a time.
+        group = max(min(STRIP // columns, rows), 1) if dense and n == columns else 1
+        lanes, i = n * group, 0
+        for j in range(lanes):
+            low[j], high[j], zeros[j] = INFINITY, -INFINITY, 0
+        while i < rows:
+            row = address(table, i if order == NULL else order[i], first)
+            if table.column_step == size or group > 1:
+                widen(n * min(group, rows - i), row, size, &low[0], &high[0], &zeros[0])
+            else:
+                widen(n, row, table.column_step, &low[0], &high[0], &zeros[0])
+            i += group
+        for j in range(n, lanes):
+            low[j % n], high[j % n] = min(low[j % n], low[j]), max(high[j % n], high[j])
+            zeros[j % n] += zeros[j]
+        for j in range(n):
+            bounds[first + j], bounds[columns + first + j] = low[j] + zeros[j], high[j] + zeros[j]
+        first += n
 
 
-def column_bounds(cnp.ndarray array, cnp.ndarray rows):
+def column_bounds(cnp.ndarray array, cnp.ndarray rows, double largest):
     """(2, columns): each column's least and greatest value in the chosen rows, in one pass.
-    All are NaN if any entry is."""
+    None if one is NaN, or beyond `largest` in size."""
     cdef Table table = table_of(array)
-    cdef Py_ssize_t n = len(array if rows is None else rows), width = array.shape[1]
+    cdef Py_ssize_t n = len(array if rows is None else rows), width = array.shape[1], j
     cdef cnp.int64_t* order = NULL if rows is None else <cnp.int64_t*>cnp.PyArray_DATA(rows)
-    cdef cnp.ndarray bounds = np.empty((2, width), array.dtype)
-    cdef void* low = cnp.PyArray_DATA(bounds)
-    cdef bint clean
-    bounds[:] = array[0 if order == NULL else order[0]]
+    cdef cnp.ndarray result = np.empty((2, width))
+    cdef double* bounds = <double*>cnp.PyArray_DATA(result)
     with nogil:
         if table.itemsize == 8:
-            clean = scan(table.cells, order, n, width, <double*>low, <double*>low + width)
-        elif table.cells.column_step == 4:  # as a constant, the step lets the loop vectorise
-            clean = scan(matrix(table.cells.data, table.cells.row_step, 4), order, n, width,
-                         <float*>low, <float*>low + width)
+            scan(table.cells, order, n, width, bounds, <double*>NULL)
         else:
-            clean = scan(table.cells, order, n, width, <float*>low, <float*>low + width)
-    return bounds.astype(np.float64) * (1 if clean else np.nan)
+            scan(table.cells, order, n, width, bounds, <float*>NULL)
+    for j in range(width):
+        if not (bounds[j] >= -largest and bounds[width + j] <= largest):
+            return None
+    return result

@@ -7,12 +7,14 @@ from libc.string cimport memset
 
 from tagi_cy._kernels.arrays cimport load_inputs, read, slot_table
 from tagi_cy._kernels.noise cimport (
-    Evidence, Fit, Level, Observations, add_first_errors, learn_level, observe_outputs, start_level,
+    Level, Observations, add_first_errors, learn_level, observe_outputs, start_level,
 )
 from tagi_cy._kernels.operations cimport Panel
 from tagi_cy._kernels.plan cimport Plan
 from tagi_cy._kernels.state cimport Pass, Slot
-from tagi_cy._kernels.table cimport StepSize
+from tagi_cy._kernels.table cimport (
+    EVIDENCE, EXPLAINED, RESISTED, SQUARE, SQUARE_VAR, SQUARED_ERROR, StepSize,
+)
 from tagi_cy._kernels.team cimport finish
 from tagi_cy._kernels.train cimport Driver, Learner, add_over_ranks, choose_rows
 from tagi_cy._kernels.workspace cimport VARIANCES
@@ -52,7 +54,7 @@ cdef bint hidden_units_are_mild(Plan plan, Driver* driver) noexcept nogil:
 
 @cython.final
 cdef class Conditioning(Learner):
-    """Its sums are a Fit and each output's Evidence, and its scratch each panel's StepSize."""
+    """Its sums are the outputs' `Evidence`, and its scratch each panel's StepSize."""
 
     cdef cnp.ndarray levels
     cdef Observations data
@@ -62,7 +64,7 @@ cdef class Conditioning(Learner):
         self.plan, self.levels = plan, levels
         self.uses, self.n_passes, self.copies = VARIANCES, 1, 1
         self.n_vectors = self.n_summed = 2
-        self.n_sums = (sizeof(Fit) + plan.n_outputs * sizeof(Evidence)) // 8
+        self.n_sums = EVIDENCE * plan.n_outputs
         self.data.levels = <Level*>cnp.PyArray_DATA(levels)
         self.data.output, self.data.noise_output = plan.output, plan.noise_output
 
@@ -100,9 +102,7 @@ cdef class Conditioning(Learner):
 
     cdef void observe(self, Driver* driver, Pass* p, Py_ssize_t first, double* sums) noexcept nogil:
         self.plan.forward(p, self.plan.n_steps)
-        observe_outputs(
-            &self.data, p, driver.chosen + first, <Fit*>sums, <Evidence*>(<Fit*>sums + 1)
-        )
+        observe_outputs(&self.data, p, driver.chosen + first, sums)
 
     cdef void inspect(self, Driver* driver, Py_ssize_t index) noexcept nogil:
         cdef Pass* p = driver.p
@@ -112,7 +112,7 @@ cdef class Conditioning(Learner):
             p.curvature + panel.offset, <StepSize*>driver.scratch + index,
         )
 
-    cdef bint choose_damping(self, Driver* driver, Fit fit) noexcept nogil:
+    cdef bint choose_damping(self, Driver* driver, const double* evidence) noexcept nogil:
         """Scale the summed step so that it does not overshoot; return False after an overflow.
 
         Conditioning on a whole batch solves (K + noise) α = residuals, where K is the outputs'
@@ -129,31 +129,33 @@ cdef class Conditioning(Learner):
         One row that halves no variance gets the published update unchanged.
         """
         cdef StepSize* sizes = <StepSize*>driver.scratch
-        cdef double length = 0, shrink = 0, total = fit.explained
-        cdef Py_ssize_t i
+        cdef double length = 0, shrink = 0, explained = 0, total = 0
+        cdef Py_ssize_t width = self.plan.n_outputs, i
+        for i in range(width):
+            explained += evidence[EXPLAINED * width + i]
+            length += evidence[RESISTED * width + i]
         for i in range(self.plan.n_panels):
             length += sizes[i].length
             total += sizes[i].shrink
             shrink = max(shrink, sizes[i].shrink)
-        length += fit.resisted
         self.damping = 1
-        if length > fit.explained:
-            self.damping = fit.explained / (2 * length - fit.explained)
+        if length > explained:
+            self.damping = explained / (2 * length - explained)
         self.trust = min(1.0, 4 * self.damping)
         if driver.batch.total == 1 and self.damping < 1 and (
             shrink <= 0.5 and hidden_units_are_mild(self.plan, driver)
         ):
             self.damping = self.trust = 1
-        return isfinite(total + length)
+        return isfinite(total + length + explained)
 
     cdef bint apply(self, Driver* driver, const double* sums) noexcept nogil:
-        cdef Evidence* evidence = <Evidence*>(<Fit*>sums + 1)
-        cdef Py_ssize_t j
-        if not self.choose_damping(driver, (<Fit*>sums)[0]):
+        cdef Py_ssize_t width = self.plan.n_outputs, j
+        if not self.choose_damping(driver, sums):
             return False
         finish(&driver.p.team, apply_task, driver, self.plan.n_panels, driver.panel_work)
-        for j in range(self.plan.n_outputs):
-            driver.errors[j] += evidence[j].error
-            if self.data.known_std.cells.data == NULL:
-                learn_level(&self.data.levels[j], evidence[j], driver.batch.total)
+        for j in range(width):
+            driver.errors[j] += sums[SQUARED_ERROR * width + j]
+        for j in range(width if self.data.known_std.cells.data == NULL else 0):
+            learn_level(&self.data.levels[j], sums[SQUARE * width + j],
+                        sums[SQUARE_VAR * width + j], driver.batch.total)
         return True

@@ -25,9 +25,7 @@ cdef class Linearisation:
     cdef void evaluate(
         self, const double* theta, const double* x, Py_ssize_t n, double* out, Derivatives wanted
     ) noexcept nogil
-    cdef void evaluate_block(
-        self, const double* bends, const double* x, double* out, Derivatives wanted
-    ) noexcept nogil
+    cdef void evaluate_block(self, const double* x, double* out, Derivatives wanted) noexcept nogil
 
 
 cdef inline double* data(cnp.ndarray array) noexcept:

@@ -9,7 +9,8 @@ The parameters θ are each dense layer's weights (in, out) and biases, and then 
 """
 
 cimport cython
-from libc.math cimport exp, fabs, log
+from cpython.pycapsule cimport PyCapsule_GetPointer
+from libc.string cimport memcpy
 from scipy.linalg.cython_blas cimport ddot, dtrmm
 
 import numpy as np
@@ -17,7 +18,7 @@ import numpy as np
 from tagi_cy._kernels.operations cimport Operation
 from tagi_cy._kernels.plan cimport aligned_zeros
 from tagi_cy._kernels.state cimport Pass, Slot
-from tagi_cy._kernels.table cimport LINEAR
+from tagi_cy._kernels.table cimport LINEAR, Kernels, Warp, Warped
 from tagi_cy._kernels.team cimport Team
 from tagi_cy._kernels.workspace cimport JACOBIAN, Needs, borrow
 
@@ -27,41 +28,16 @@ cdef enum:
     BLOCK = 64
     FACTOR_BLOCK = 256  # rows that share one reading of the posterior's factor
 
-cdef struct Warped:
-    double value, slope, by_bend
 
-
-cdef inline Warped warp_input(double x, double bend) noexcept nogil:
-    cdef double t = bend * x, u, inverse, value
-    if fabs(t) < 1e-3:
-        return Warped(x * (1 - t * (0.5 - t * (1 / 3.0 - t / 4))), 1 / (1 + t),
-                      x * x * (-0.5 + t * (2 / 3.0 - 0.75 * t)))
-    u = max(1 + t, 0.1)
-    inverse = 1 / u
-    value = (log(u) + (1 + t - u) * inverse) / bend
-    return Warped(value, inverse, (x * inverse - value) / bend)
-
-
-cdef inline Warped warp_output(double g, double bend) noexcept nogil:
-    cdef double t = bend * g, slope = exp(min(t, 5.0)), value
-    if fabs(t) < 1e-3:
-        return Warped(g * (1 + t * (0.5 + t * (1 / 6.0 + t / 24))), slope,
-                      g * g * (0.5 + t * (1 / 3.0 + t / 8)))
-    value = (slope * (1 + max(t - 5, 0.0)) - 1) / bend
-    return Warped(value, slope, (g * slope - value) / bend)
-
-
-def warp(cnp.ndarray table, cnp.ndarray bends, bint of_outputs):
-    """Each column of a contiguous table through its warp."""
-    cdef cnp.ndarray result = np.empty_like(table)
-    cdef Py_ssize_t i, width = len(bends)
-    cdef double value, bend
-    for i in range(table.size):
-        value, bend = data(table)[i], data(bends)[i % width]
-        if of_outputs:
-            data(result)[i] = warp_output(value, bend).value
-        else:
-            data(result)[i] = warp_input(value, bend).value
+def warp(table, cnp.ndarray values, cnp.ndarray bends, bint of_outputs):
+    """Each column of a contiguous array through its warp, with a float64 table of kernels."""
+    cdef Kernels* kernels = <Kernels*>PyCapsule_GetPointer(table, "tagi_cy.Kernels")
+    cdef cnp.ndarray result = np.empty_like(values), slopes = np.empty_like(bends)
+    cdef Warp function = kernels.warp_outputs if of_outputs else kernels.warp_inputs
+    cdef Py_ssize_t width = len(bends), i
+    for i in range(len(values)):
+        function(width, data(values) + i * width, data(bends),
+                 Warped(data(result) + i * width, data(slopes), NULL))
     return result
 
 
@@ -88,7 +64,7 @@ cdef class Linearisation:
         self.workspace = borrow(plan, Needs(BLOCK, JACOBIAN, 1, 1, 0, 0))
         self.watch = Watch()
         self.vector = aligned_zeros(plan.size)
-        self.scratch = np.empty(BLOCK * (plan.n_inputs + 1) * sizeof(Warped), np.uint8)
+        self.scratch = np.zeros((4, BLOCK * (plan.n_inputs + 1)))
 
     cdef int begin(self) except -1:
         cdef Team team = self.watch.begin(1, None)
@@ -100,44 +76,44 @@ cdef class Linearisation:
     cdef int end(self) except -1:
         return self.watch.end()
 
-    cdef void evaluate_block(
-        self, const double* bends, const double* x, double* out, Derivatives wanted
-    ) noexcept nogil:
+    cdef void evaluate_block(self, const double* x, double* out, Derivatives wanted) noexcept nogil:
+        """The scratch has planes of bends, values, slopes and derivatives by the bends. Each has
+        the block's inputs, and then its outputs."""
         cdef Pass* p = self.workspace.lanes
-        cdef Py_ssize_t d = self.plan.n_inputs, i, j, at
+        cdef Py_ssize_t d = self.plan.n_inputs, plane = self.scratch.shape[1], i, j, at
+        cdef Py_ssize_t last = BLOCK * d
         cdef Slot* inputs = &p.slots[0]
         cdef Slot* output = &p.slots[self.plan.output]
         cdef Slot* source
         cdef Slot* target
-        cdef Warped* warped
+        cdef double* bends = <double*>self.scratch.data
+        cdef Warped warped = Warped(bends + plane, bends + 2 * plane, NULL)
         cdef double* row
         cdef double* sensitivity
         cdef double weight
         cdef int step
-        for i in range(p.rows):
-            warped = <Warped*>self.scratch.data + i * (d + 1)
-            for j in range(d):
-                warped[j] = warp_input(x[i * d + j], bends[j] if self.warps else 0)
-                row_of(inputs, inputs.mean, i)[j] = warped[j].value
+        if wanted.parameters != NULL:
+            warped.by_bend = bends + 3 * plane
+        if self.warps:
+            p.kernels.warp_inputs(p.rows * d, x, bends, warped)
+        p.kernels.move_runs(p.rows, d, warped.value if self.warps else <double*>x, 8 * d,
+                            inputs.mean, inputs.row_step, False)
         self.plan.forward(p, self.plan.output)
         for i in range(p.rows):
-            warped = <Warped*>self.scratch.data + i * (d + 1) + d
-            warped[0] = warp_output(
-                row_of(output, output.mean, i)[0], bends[d] if self.warps else 0
-            )
-            out[i] = warped.value
-            row_of(output, output.innovation, i)[0] = warped.slope
+            warped.value[last + i] = row_of(output, output.mean, i)[0]
+        p.kernels.warp_outputs(p.rows, warped.value + last, bends + last,
+                               Warped(out, warped.slope + last, bends + 3 * plane + last))
         if wanted.parameters == NULL and wanted.inputs == NULL:
             return
+        for i in range(p.rows):
+            row_of(output, output.innovation, i)[0] = warped.slope[last + i]
         # With gains for derivatives, the sweep of equation 4 is backpropagation.
         self.plan.backward(p, self.plan.output)
         for i in range(p.rows):
-            warped = <Warped*>self.scratch.data + i * (d + 1)
-            if wanted.inputs != NULL:
-                for j in range(d):
-                    wanted.inputs[i * d + j] = (
-                        row_of(inputs, inputs.innovation, i)[j] * warped[j].slope
-                    )
+            for j in range(d if wanted.inputs != NULL else 0):
+                wanted.inputs[i * d + j] = row_of(inputs, inputs.innovation, i)[j] * (
+                    warped.slope[i * d + j] if self.warps else 1
+                )
             if wanted.parameters == NULL:
                 continue
             row, at = wanted.parameters + i * self.n_parameters, 0
@@ -154,8 +130,9 @@ cdef class Linearisation:
                         )
                         at += target.width
             for j in range(self.warps * (d + 1)):
-                row[at + j] = weight * wanted.column_scale[at + j] * warped[j].by_bend * (
-                    row_of(inputs, inputs.innovation, i)[j] if j < d else 1
+                row[at + j] = weight * wanted.column_scale[at + j] * (
+                    warped.by_bend[i * d + j] * row_of(inputs, inputs.innovation, i)[j] if j < d
+                    else warped.by_bend[last + i]
                 )
 
     cdef void evaluate(
@@ -166,9 +143,12 @@ cdef class Linearisation:
         cdef Py_ssize_t n_weights = self.n_parameters - self.warps * (d + 1)
         for i in range(n_weights):
             (<double*>p.mean)[(<cnp.int64_t*>self.places.data)[i]] = theta[i]
+        for i in range(min(<Py_ssize_t>BLOCK, n) if self.warps else 0):
+            memcpy(<double*>self.scratch.data + i * d, theta + n_weights, 8 * d)
+            (<double*>self.scratch.data)[BLOCK * d + i] = theta[n_weights + d]
         while first < n:
             p.rows = min(<Py_ssize_t>BLOCK, n - first)
-            self.evaluate_block(theta + n_weights, x + first * d, out + first, wanted)
+            self.evaluate_block(x + first * d, out + first, wanted)
             first += BLOCK
             if wanted.parameters != NULL:
                 wanted.parameters += BLOCK * self.n_parameters

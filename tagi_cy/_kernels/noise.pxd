@@ -7,17 +7,6 @@ cdef struct Level:
     # The Gaussian belief about one output's noise variance. A mean of zero: nothing seen yet.
     double mean, var
 
-cdef struct Evidence:
-    # One output's sums over a batch; e is the noise, in units of the row's relative level.
-    double square       # Σ E[e² | y]
-    double square_var   # Σ var[e² | y]
-    double error        # Σ residual²
-
-cdef struct Fit:
-    # Sums over a batch and all outputs, with D the predicted variance of y.
-    double explained  # Σ residual²/D
-    double resisted   # Σ noise · (residual/D)²
-
 cdef struct Observations:
     Table y
     Table known_std  # no data where the noise is learned
@@ -30,7 +19,9 @@ cdef void add_first_errors(
 ) noexcept nogil
 cdef void start_level(Level* level, double error) noexcept nogil
 cdef void observe_outputs(
-    const Observations* data, Pass* p, const cnp.int64_t* order, Fit* fit, Evidence* evidence
+    const Observations* data, Pass* p, const cnp.int64_t* order, double* evidence
 ) noexcept nogil
-cdef void learn_level(Level* level, Evidence evidence, Py_ssize_t rows) noexcept nogil
+cdef void learn_level(
+    Level* level, double square, double square_var, Py_ssize_t rows
+) noexcept nogil
 cdef double relative_noise(double mean, double var) noexcept nogil

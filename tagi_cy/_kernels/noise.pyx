@@ -8,10 +8,14 @@ A heteroscedastic network has s = level · exp(z), with z its second output. The
 the scale, which falls by orders of magnitude in training, and z only the shape.
 """
 
-from libc.math cimport exp, expm1, isfinite
+from libc.math cimport exp, expm1, isfinite, sqrt
 
-from tagi_cy._kernels.arrays cimport read, slot_table, write
+from tagi_cy._kernels.arrays cimport copy_rows, read, slot_table, write
 from tagi_cy._kernels.state cimport Slot
+from tagi_cy._kernels.table cimport EXPLAINED, OBSERVED_WIDTH, RESISTED, Observed, corner, matrix
+
+cdef enum:
+    TILE = 1024  # observations that are taken from the caller's arrays at a time
 
 # One row may claim at most this many times the expected e², so that an outlier or an early,
 # poor fit cannot throw the logarithm of the noise far off.
@@ -48,80 +52,94 @@ cdef void start_level(Level* level, double error) noexcept nogil:
         level[0] = Level(error, error * error)
 
 
-cdef inline void observe_shape(
-    const Observations* data, Pass* p, Py_ssize_t i, Py_ssize_t j, double square,
-    double square_var, Fit* fit,
-) noexcept nogil:
+cdef void observe_shapes(const Observations* data, Pass* p, double* evidence) noexcept nogil:
     """Smooth e²'s posterior moments, in units of its prior mean, back to z."""
     cdef int index = data.noise_output
     cdef Slot* slot = &p.slots[index]
-    cdef double var = log_var_of(read(slot_table(p, index, slot.var), i, j))
-    cdef double prior = 3 * expm1(var) + 2  # and cov(z, e²) = var
-    cdef double innovation = (min(square, SURPRISE) - 1) / prior
-    write(slot_table(p, index, slot.innovation), i, j, innovation)
-    write(slot_table(p, index, slot.precision), i, j, max(prior - square_var, 0.0) / prior ** 2)
-    fit.explained += prior * innovation * innovation
-    fit.resisted += (prior - var) * innovation * innovation
+    cdef Table innovations = slot_table(p, index, slot.innovation)
+    cdef Table precisions = slot_table(p, index, slot.precision)
+    cdef double var, prior, innovation, shift, left
+    cdef Py_ssize_t i, j
+    for i in range(p.rows):
+        for j in range(slot.width):
+            shift, left = read(innovations, i, j), read(precisions, i, j)
+            var = log_var_of(read(slot_table(p, index, slot.var), i, j))
+            prior = 3 * expm1(var) + 2  # and cov(z, e²) = var
+            innovation = (min(shift + left, SURPRISE) - 1) / prior
+            write(innovations, i, j, innovation)
+            write(precisions, i, j, max(prior - 2 * left * (left + 2 * shift), 0.0) / prior ** 2)
+            evidence[EXPLAINED * slot.width + j] += prior * innovation * innovation
+            evidence[RESISTED * slot.width + j] += (prior - var) * innovation * innovation
+
+
+cdef void learned_stds(
+    const Observations* data, Pass* p, Py_ssize_t row, Py_ssize_t column, const Observed* tile,
+    double* std,
+) noexcept nogil:
+    cdef Slot* shape = &p.slots[data.noise_output]
+    cdef Py_ssize_t i, j
+    for j in range(tile.width):
+        std[j] = sqrt(data.levels[column + j].mean)
+    for i in range(1, tile.rows):
+        for j in range(tile.width):
+            std[i * tile.width + j] = std[j]
+    for i in range(tile.rows if data.noise_output else 0):
+        for j in range(tile.width):
+            std[i * tile.width + j] *= sqrt(relative_noise(
+                read(slot_table(p, data.noise_output, shape.mean), row + i, column + j),
+                read(slot_table(p, data.noise_output, shape.var), row + i, column + j),
+            ))
+
+
+cdef inline void gather(
+    Table table, const cnp.int64_t* order, Py_ssize_t column, const Observed* tile, double* out
+) noexcept nogil:
+    copy_rows(Table(corner(table.cells, 0, column), table.itemsize), 0, order,
+              Table(matrix(<char*>out, 8 * tile.width, 8), 8), tile.rows, tile.width)
 
 
 cdef void observe_outputs(
-    const Observations* data, Pass* p, const cnp.int64_t* order, Fit* fit, Evidence* evidence
+    const Observations* data, Pass* p, const cnp.int64_t* order, double* evidence
 ) noexcept nogil:
-    """Write the outputs' innovations and precisions, and add to the batch's sums."""
+    """Write the outputs' innovations and precisions, and add to the batch's `Evidence`."""
     cdef Slot* slot = &p.slots[data.output]
     cdef Slot* shape = &p.slots[data.noise_output]
-    cdef Table means = slot_table(p, data.output, slot.mean)
-    cdef Table variances = slot_table(p, data.output, slot.var)
-    cdef Table innovations = slot_table(p, data.output, slot.innovation)
-    cdef Table precisions = slot_table(p, data.output, slot.precision)
-    cdef bint learns = data.known_std.cells.data == NULL, single = p.kernels.itemsize == 4
-    # No observation is sharper than the rounding of the prediction, or than what can be squared.
-    cdef double rounding = 1e-14 if single else 1e-32, least = 1e-24 if single else 1e-120
-    cdef double y, residual, var, noise, relative = 1, inverse, innovation, shift, left
-    cdef double explained = 0, resisted = 0, square, square_var
-    cdef Py_ssize_t i, j, row
-    for i in range(p.rows):
-        row = order[i]
-        for j in range(slot.width):
-            y = read(data.y, row, j)
-            residual = y - read(means, i, j)
-            var = read(variances, i, j)
-            if not learns:
-                noise = read(data.known_std, row, j) ** 2
+    cdef double y[TILE]
+    cdef double std[TILE]
+    cdef Observed tile
+    cdef Py_ssize_t column = 0, row, at
+    tile.y, tile.std, tile.shift = y, std, NULL
+    tile.row_step, tile.evidence_step = slot.row_step, slot.width
+    while column < slot.width:
+        tile.width, row = min(<Py_ssize_t>OBSERVED_WIDTH, slot.width - column), 0
+        while row < p.rows:
+            tile.rows = p.rows - row
+            if tile.rows * tile.width > TILE:
+                tile.rows = TILE // tile.width
+            at = row * slot.row_step + column * p.kernels.itemsize
+            tile.mean, tile.var, tile.evidence = slot.mean + at, slot.var + at, evidence + column
+            tile.innovation, tile.precision = slot.innovation + at, slot.precision + at
+            if data.noise_output:
+                tile.shift, tile.left = shape.innovation + at, shape.precision + at
+            gather(data.y, order + row, column, &tile, y)
+            if data.known_std.cells.data != NULL:
+                gather(data.known_std, order + row, column, &tile, std)
             else:
-                if data.noise_output:
-                    relative = relative_noise(
-                        read(slot_table(p, data.noise_output, shape.mean), i, j),
-                        read(slot_table(p, data.noise_output, shape.var), i, j),
-                    )
-                noise = data.levels[j].mean * relative
-            noise = max(noise, rounding * y * y + least)
-            inverse = 1 / (var + noise)
-            innovation = residual * inverse
-            write(innovations, i, j, innovation)
-            write(precisions, i, j, inverse)
-            explained += residual * innovation
-            resisted += noise * innovation * innovation
-            evidence[j].error += residual * residual
-            if learns:
-                # e given y has the mean² `shift` and the variance `left`, in units of the noise.
-                shift = noise * innovation * innovation
-                left = var * inverse
-                square = shift + left
-                square_var = 2 * left * (left + 2 * shift)
-                evidence[j].square += square
-                evidence[j].square_var += square_var
-                if data.noise_output:
-                    observe_shape(data, p, i, j, square, square_var, fit)
-    fit.explained += explained
-    fit.resisted += resisted
+                learned_stds(data, p, row, column, &tile, std)
+            p.kernels.observe(&tile, NULL)
+            row += tile.rows
+        column += tile.width
+    if data.noise_output:
+        observe_shapes(data, p, evidence)
 
 
-cdef void learn_level(Level* level, Evidence evidence, Py_ssize_t rows) noexcept nogil:
+cdef void learn_level(
+    Level* level, double square, double square_var, Py_ssize_t rows
+) noexcept nogil:
     """Each row gets the gain that it would have on average if the rows came one by one."""
     cdef double m = level.mean, v = level.var
     cdef double gain = v / ((rows + 2) * v + 2 * m * m)
-    cdef double mean = m * (1 + gain * (evidence.square - rows))
-    cdef double var = v * (1 - rows * gain) + (gain * m) ** 2 * evidence.square_var
+    cdef double mean = m * (1 + gain * (square - rows))
+    cdef double var = v * (1 - rows * gain) + (gain * m) ** 2 * square_var
     if isfinite(mean + var):
         level[0] = Level(min(max(mean, 1e-100), 1e150), var)

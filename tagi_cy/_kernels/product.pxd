@@ -1,3 +1,5 @@
+from libc.limits cimport INT_MAX
+
 from tagi_cy._kernels.table cimport Kernels, Matrix, Product
 
 cdef void call_blas(const Product* p, Py_ssize_t itemsize) noexcept nogil
@@ -16,7 +18,8 @@ cdef inline void multiply(
     p.b = b
     p.c = c
     p.start = start
-    if min(m, n, k) >= kernels.blas_side:
+    # BLAS takes its sizes and steps as 32-bit integers.
+    if min(m, n, k) >= kernels.blas_side and max(m, n, k, b.row_step, c.row_step) < INT_MAX:
         call_blas(&p, kernels.itemsize)
     else:
         kernels.product(&p)

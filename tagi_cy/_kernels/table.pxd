@@ -13,6 +13,7 @@ cdef enum:
     # with at most this many terms of its series, or that many for the logistic functions.
     MAX_TERMS = 64
     LONG_TERMS = 512
+    OBSERVED_WIDTH = 128
 
 cdef enum Family:
     RECTIFIER = 0  # max(z, 0) + slope min(z, 0)
@@ -42,6 +43,35 @@ cdef enum Bend:
     VAR_BY_BOTH    # cov(g, u)
     VAR_BY_COVS    # var(u) − E[g²]/var(z)
     BENDS
+
+cdef enum Evidence:
+    # One output's sums over a batch. D is the predicted variance of y, and e the noise in units of
+    # its level in the row.
+    EXPLAINED      # Σ residual²/D
+    RESISTED       # Σ noise · (residual/D)²
+    SQUARED_ERROR  # Σ residual²
+    SQUARE         # Σ E[e² | y]
+    SQUARE_VAR     # Σ var[e² | y]
+    EVIDENCE
+
+cdef struct Observed:
+    # A tile of the outputs' slot, of up to OBSERVED_WIDTH columns.
+    Py_ssize_t rows, width, row_step
+    char* mean
+    char* var
+    char* innovation
+    char* precision
+    char* shift  # NULL, or like those, for E[e | y]²
+    char* left   # and var[e | y]
+    const double* y    # (rows, width)
+    const double* std  # of the noise, likewise
+    double* evidence   # a row for each `Evidence`, which is added to
+    Py_ssize_t evidence_step
+
+cdef struct Warped:
+    double* value
+    double* slope
+    double* by_bend  # or NULL
 
 cdef struct Function:
     Family family
@@ -113,6 +143,8 @@ ctypedef void (*Update)(
     Py_ssize_t n, void* mean, void* var, void* gradient, void* curvature, double damping,
     double trust,
 ) noexcept nogil
+ctypedef void (*Observe)(const Observed* seen, void* unused) noexcept nogil
+ctypedef void (*Warp)(Py_ssize_t n, const double* x, const double* bend, Warped out) noexcept nogil
 ctypedef void (*Adam)(
     Py_ssize_t n, void* value, void* first, void* second, void* gradient, void* precision,
     const AdamStep* step,
@@ -144,6 +176,7 @@ cdef struct Kernels:
     Squares squares
     Scale scale
     Activate activate
+    Observe observe
     Measure measure
     Update update
     Adam adam
@@ -156,6 +189,7 @@ cdef struct Kernels:
     ChannelSums channel_sums
     ChannelAffine channel_affine
     # The rest is in float64 whatever the table. `bends` writes a plane for each `Bend`.
+    Warp warp_inputs, warp_outputs
     void (*bends)(
         Function f, Py_ssize_t n, double* mean, double* var, double* out, Py_ssize_t step
     ) noexcept nogil

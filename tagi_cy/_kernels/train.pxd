@@ -22,6 +22,7 @@ cdef struct Driver:
     Table known_std  # no data where the noise is learned
     Batch batch
     const cnp.int64_t* order  # of the epoch; NULL if the rows come as they are
+    Py_ssize_t n_rows         # in it
     cnp.int64_t* chosen       # the row of x for each row in hand
     double* sums              # for each block, a flag that halts all ranks and the learner's sums
     Py_ssize_t sums_step      # in numbers

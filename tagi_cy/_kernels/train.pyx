@@ -8,7 +8,7 @@ from libc.string cimport memcpy, memset
 
 import numpy as np
 
-from tagi_cy._kernels.arrays cimport load_inputs, table_of
+from tagi_cy._kernels.arrays cimport fetch_rows, load_inputs, table_of
 from tagi_cy._kernels.operations cimport Operation, Panel
 from tagi_cy._kernels.table cimport Rule, count_blocks, round_up, subkey
 from tagi_cy._kernels.team cimport Team, Watch, member, paced_threads, run
@@ -119,6 +119,15 @@ cdef void choose_rows(Driver* driver, Py_ssize_t first, Py_ssize_t rows) noexcep
             )
 
 
+cdef inline void fetch_next_inputs(Driver* driver, Py_ssize_t first, Py_ssize_t rows) noexcept nogil:
+    """Those that this block will have in the next batch, if they come shuffled."""
+    cdef Py_ssize_t copies = (<Learner>driver.learner).copies
+    first = driver.batch.first + driver.batch.rows + first // copies
+    if driver.order != NULL and first < driver.n_rows:
+        fetch_rows(driver.x, driver.order + first, min(rows // copies, driver.n_rows - first),
+                   (<Plan>driver.plan).n_inputs)
+
+
 cdef void block_task(void* job, Py_ssize_t index, int thread) noexcept nogil:
     """Forward, observe and backward, for one block of rows."""
     cdef Driver* driver = <Driver*>job
@@ -131,6 +140,8 @@ cdef void block_task(void* job, Py_ssize_t index, int thread) noexcept nogil:
     p.draws = whole.draws
     p.draws.first, p.draws.period = whole.draws.first + first, p.rows
     load_inputs(p, driver.x, first, driver.chosen)
+    fetch_rows(driver.y, driver.chosen + first, p.rows, (<Plan>driver.plan).n_outputs)
+    fetch_next_inputs(driver, first, p.rows)
     (<Learner>driver.learner).observe(driver, p, first, driver.sums + index * driver.sums_step + 1)
     (<Plan>driver.plan).backward(p, (<Plan>driver.plan).n_steps)
 
@@ -312,7 +323,7 @@ def train(
         owners.append(
             equip(driver, learners[0], batch_rows, 1 if epoch.n_drivers > 1 else n_threads)
         )
-        driver.x, driver.y = table_of(x), table_of(y)
+        driver.x, driver.y, driver.n_rows = table_of(x), table_of(y), n
         if known_std is not None:
             driver.known_std = table_of(known_std)
         driver.order = NULL if order is None else <cnp.int64_t*>cnp.PyArray_DATA(order)

@@ -94,6 +94,7 @@ def build_parser() -> Parser:
     _table_options(command)
 
     command = add(demos.demo, model=False)
+    command.set_defaults(parser=parser)
     command.add_argument("name", nargs="?", choices=list(demos.DEMOS), default="borehole")
     command.add_argument(
         "-o",

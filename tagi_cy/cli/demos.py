@@ -1,16 +1,14 @@
 """The two demonstrations."""
 
 from argparse import Namespace
-from pathlib import Path
 
 import numpy as np
 
 from tagi_cy.demo import borehole, experiment, figures
 
 
-def _borehole(folder: Path) -> None:
-    from tagi_cy.cli.arguments import build_parser
-
+def _borehole(options: Namespace) -> None:
+    folder = options.output
     names = "runs.csv", "test.csv", "inputs.toml", "model.tagi", "report.html"
     runs, test, inputs, model, report = (folder / name for name in names)
     files = {
@@ -31,18 +29,18 @@ def _borehole(folder: Path) -> None:
         ["report", model, "--inputs", inputs, "--test", test, "-o", report],
     ):
         print("\n$ tagi-cy", *command, flush=True)
-        options = build_parser().parse_args(map(str, command))
-        options.run(options)
+        step = options.parser.parse_args(map(str, command))
+        step.run(step)
 
 
-def _paper(folder: Path) -> None:
+def _paper(options: Namespace) -> None:
     net, means = experiment.train(), np.linspace(-1, 1, 81)
     error = np.sqrt(np.mean((net.predict(means).mean - experiment.cubic(means)) ** 2))
     print(f"Trained 1-50-1 on y = x^3 - x/2: RMSE {error:.4f} for x from -1 to 1.\n")
     results = {std: experiment.compare(net, means, std) for std in experiment.INPUT_STDS}
     print(experiment.error_table(results), end="\n\n")
     for name, figure in figures.all_figures(means, results):
-        path = folder / f"{name}.png"
+        path = options.output / f"{name}.png"
         figure.savefig(path, dpi=110)
         print(f"Wrote {path}")
 
@@ -53,4 +51,4 @@ DEMOS = {"borehole": _borehole, "paper": _paper}
 def demo(options: Namespace) -> None:
     """Go from a simulator's runs to a report, or repeat the paper's experiment."""
     options.output.mkdir(parents=True, exist_ok=True)
-    DEMOS[options.name](options.output)
+    DEMOS[options.name](options)

@@ -8,14 +8,11 @@ from pathlib import Path
 from string import Template
 from urllib.parse import quote
 
-import numpy as np
-
 from tagi_cy._kernels.simd.baseline import logistic_mixture
 from tagi_cy._network import Network
 from tagi_cy.export.tables import Tables, numbers
 from tagi_cy.surrogate import Surrogate
 
-NODES = 32  # of the quadrature on each side of an activation's kink
 MARK = "Written by tagi_cy.export_c. Export again rather than edit it."
 
 
@@ -48,8 +45,7 @@ def export_c(
             f"name must be up to 40 small letters, digits and _, from a letter on, not {name!r}."
         )
     tables, x, y = Tables(model), model.n_inputs, model.n_outputs
-    rule = dict(zip(("abscissas", "weights"), np.polynomial.legendre.leggauss(NODES), strict=True))
-    constants = rule | dict(zip(("shares", "scales"), logistic_mixture(), strict=True))
+    constants = dict(zip(("shares", "scales"), logistic_mixture(), strict=True))
     values = {
         "mark": MARK,
         "name": name,

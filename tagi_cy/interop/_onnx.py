@@ -1,3 +1,4 @@
+import math
 import os
 from collections.abc import Callable
 from typing import Any
@@ -9,7 +10,9 @@ from tagi_cy._extras import import_extra
 from tagi_cy._network import Network
 from tagi_cy._runtime import kernel_table
 from tagi_cy._types import Array
+from tagi_cy._validation import whole_number
 from tagi_cy.interop._path import ARITHMETIC, Path, UnsupportedError, require
+from tagi_cy.layers._base import MAX_WIDTH
 
 ACTIVATIONS: dict[str, type[layers.Activation]] = {
     "Relu": layers.ReLU,
@@ -25,6 +28,12 @@ ACTIVATIONS: dict[str, type[layers.Activation]] = {
 PROBE = np.concatenate([np.linspace(-30, 30, 601), [-1e4, 1e4]])
 COMPOSED = layers.GELU(), layers.SiLU(), layers.Softplus()
 FLOAT_TYPES = 1, 11
+# Evaluated where all their inputs are constants. None of them draws or loops.
+FOLDED = {"Add", "Sub", "Mul", "Div", "Neg", "Sqrt", "Pow", "Reciprocal", "Cast", "CastLike"}
+FOLDED |= {"Identity", "Transpose", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Concat"}
+FOLDED |= {"Gather", "Slice", "Shape", "Size", "ReduceProd", "Equal", "Where"}
+FILLS = {"Expand": 1, "ConstantOfShape": 0}  # and which input has the shape
+MOST_CONSTANTS = 2**28  # numbers that all evaluations together may produce
 
 
 def _probed(layer: layers.Activation, z: Array) -> Array:
@@ -57,6 +66,7 @@ def _window(kind: str, settings: dict[str, Any]) -> tuple[Any, Any]:
 
 def _translate(kind: str, settings: dict[str, Any], x: Any, *more: Any) -> Any:
     if kind.lower() in ARITHMETIC:
+        require(kind, axis=(settings.get("axis"), None))
         return ARITHMETIC[kind.lower()](x, *more)
     if not isinstance(x, Path) or any(isinstance(other, Path) for other in more):
         raise UnsupportedError(f"this use of the operator {kind}")
@@ -76,7 +86,7 @@ def _translate(kind: str, settings: dict[str, Any], x: Any, *more: Any) -> Any:
         path = x.dense(
             settings.get("alpha", 1) * (weights if settings.get("transB") else weights.T), None
         )
-        return path if bias is None else path.affine(1, settings.get("beta", 1) * bias)
+        return path if bias is None else ARITHMETIC["add"](path, settings.get("beta", 1) * bias)
     if kind == "Conv":
         require(kind, dimensions=(weights.ndim, 4))
         return x.conv(weights, bias, *_window(kind, settings))
@@ -89,11 +99,15 @@ def _translate(kind: str, settings: dict[str, Any], x: Any, *more: Any) -> Any:
     if kind == "GlobalAveragePool":
         return x.averaged()
     if kind == "ReduceMean":
-        if sorted(np.mod(more[0] if more else settings.get("axes", []), 4)) != [2, 3]:
+        if sorted(np.mod(settings.get("axes", []) if weights is None else weights, 4)) != [2, 3]:
             raise UnsupportedError("a ReduceMean over anything but an image's pixels")
         return x.averaged() if settings.get("keepdims", 1) else x.averaged().reshaped((-1,))
     if kind == "BatchNormalization":
-        require(kind, training_mode=(settings.get("training_mode", 0), 0))
+        require(
+            kind,
+            training_mode=(settings.get("training_mode", 0), 0),
+            spatial=(settings.get("spatial", 1), 1),
+        )
         return x.normalised(weights, bias, more[2], more[3], settings.get("epsilon", 1e-5))
     if kind == "Scaler":
         return x.affine(1, np.negative(settings.get("offset", 0))).affine(settings.get("scale", 1))
@@ -104,7 +118,9 @@ def _translate(kind: str, settings: dict[str, Any], x: Any, *more: Any) -> Any:
         require(kind, to_float=(settings["to"] in FLOAT_TYPES, True))
     elif kind == "Squeeze":
         require(kind, shape=(x.shape, 1))
-    elif kind not in ("Identity", "Dropout"):
+    elif kind == "Dropout":
+        require(kind, training_mode=(bool(operands[1]), False))
+    elif kind != "Identity":
         raise UnsupportedError(f"the operator {kind}")
     return x
 
@@ -113,8 +129,12 @@ class _Graph:
     """`values` has a constant, a Path or the reason why there is none, for each tensor. `traces`
     has its values on the probe, by each earlier tensor that it is an elementwise function of."""
 
-    def __init__(self, onnx: Any, graph: Any, name: str, shape: tuple[int, ...]) -> None:
-        self.onnx = onnx
+    def __init__(self, onnx: Any, model: Any, name: str, shape: tuple[int, ...]) -> None:
+        self.onnx, graph, self.room = onnx, model.graph, MOST_CONSTANTS
+        self.opsets = {
+            "": next(e.version for e in model.opset_import if e.domain in ("", "ai.onnx"))
+        }
+        self.sizes: set[str] = set()  # tensors that may hold the number of rows, which is unknown
         self.values: dict[str, Any] = {t.name: self._array(t) for t in graph.initializer}
         self.values |= {name: Path(shape), "": None}
         self.traces: dict[str, dict[str, Array]] = {name: {name: PROBE}}
@@ -122,6 +142,26 @@ class _Graph:
     def _array(self, tensor: Any) -> Any:
         array = self.onnx.numpy_helper.to_array(tensor)
         return array.astype(float) if array.dtype.kind == "f" else array
+
+    def _fold(self, node: Any, given: list[Any]) -> Any:
+        kind, shapes = node.op_type, [np.shape(value) for value in given]
+        if kind not in FOLDED and kind not in FILLS:
+            raise UnsupportedError(f"the operator {kind}")
+        sizes = [math.prod(shape) for shape in shapes]
+        size = math.prod(sizes) if kind == "Gather" else sum(sizes)
+        if kind in FILLS:
+            size = sizes[0] * math.prod(given[FILLS[kind]].tolist())
+        elif kind in ("Add", "Sub", "Mul", "Div", "Pow", "Equal", "Where"):
+            size = math.prod(np.broadcast_shapes(*shapes))
+        self.room -= abs(size)
+        if self.room < 0:
+            raise MemoryError(f"The file computes constants of over {MOST_CONSTANTS:,} numbers.")
+        helper = self.onnx.helper
+        inputs = {name: value for name, value in zip(node.input, given, strict=True) if name}
+        ends = (map(helper.make_empty_tensor_value_info, names) for names in (inputs, node.output))
+        graph = helper.make_graph([node], "constant", *map(list, ends))
+        evaluator = import_extra("onnx.reference", "onnx").ReferenceEvaluator(graph, self.opsets)
+        return evaluator.run(None, inputs)[0]
 
     def _trace(self, node: Any) -> dict[str, Array]:
         function, varying = _elementwise(node.op_type), [n for n in node.input if n in self.traces]
@@ -157,12 +197,13 @@ class _Graph:
             # Zero is how Reshape is told to keep a side, here the rows.
             return np.array((0, *given[0].shape))[settings.get("start") : settings.get("end")]
         if not any(isinstance(value, Path) for value in given):
-            reference = import_extra("onnx.reference", "onnx").ReferenceEvaluator(node)
-            return reference.run(None, dict(zip(node.input, given, strict=True)))[0]
+            return self._fold(node, given)
         if kind == "Reshape":
             # skl2onnx ends with one column, whatever the number of outputs.
             last_column = given[1].tolist() == [-1, 1] and len(given[0].shape) == 1
             return given[0] if last_column else given[0].reshaped(given[1][1:].tolist())
+        if self.sizes.intersection(node.input):
+            raise UnsupportedError(f"{kind} with a tensor's size")
         return _translate(kind, settings, *given)
 
     def add(self, node: Any) -> None:
@@ -177,15 +218,25 @@ class _Graph:
         self.values[first] = value
         if isinstance(value, Path | UnsupportedError):
             self.traces[first] = trace | {first: PROBE}
+        elif node.op_type == "Shape":
+            self.sizes |= {first} if isinstance(self.values[node.input[0]], Path) else set()
+        elif self.sizes.intersection(node.input):
+            self.sizes.add(first)
 
 
 def from_onnx(path: str | os.PathLike[str]) -> Network:
     """From an ONNX file with one input and one output, whose first axis is the rows."""
     onnx = import_extra("onnx", "onnx")
     try:
-        graph = onnx.load(os.fspath(path)).graph
-    except import_extra("google.protobuf.message", "onnx").DecodeError:
-        raise ValueError(f"{path} is not an ONNX file, or is damaged.") from None
+        return _network(onnx, onnx.load(os.fspath(path), "protobuf"), path)
+    except (OSError, MemoryError, ValueError):
+        raise
+    except Exception as error:  # damage can surface as any error of protobuf or of an operator
+        raise ValueError(f"{path} is not an ONNX file, or is damaged ({error!r}).") from error
+
+
+def _network(onnx: Any, model: Any, path: object) -> Network:
+    graph = model.graph
     constants = {tensor.name for tensor in graph.initializer}
     inputs = [given for given in graph.input if given.name not in constants]
     if len(inputs) != 1 or len(graph.output) != 1:
@@ -193,11 +244,12 @@ def from_onnx(path: str | os.PathLike[str]) -> Network:
             f"{path} has {len(inputs)} inputs and {len(graph.output)} outputs, not one of each."
         )
     shape = tuple(side.dim_value for side in inputs[0].type.tensor_type.shape.dim[1:])
-    if len(shape) not in (1, 3) or not all(shape):
+    if len(shape) not in (1, 3) or min(shape) < 1:
         raise ValueError(
             f"{path} must take (rows, inputs) or (rows, channels, height, width), of fixed sizes."
         )
-    tensors = _Graph(onnx, graph, inputs[0].name, shape)
+    whole_number(math.prod(shape), "The number of inputs", most=MAX_WIDTH)
+    tensors = _Graph(onnx, model, inputs[0].name, shape)
     for node in graph.node:
         tensors.add(node)
     result = tensors.values[graph.output[0].name]

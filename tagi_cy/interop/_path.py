@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from tagi_cy._limits import require_memory
 from tagi_cy._network import Network, at_means
 from tagi_cy._types import Array
 from tagi_cy.layers import AvgPool2d, BatchNorm, Conv2d, Flatten, Layer, Linear, Residual
@@ -46,6 +47,7 @@ class Path:
         if self.pending is None:
             return self
         if len(self.shape) == 1:
+            require_memory(40.0 * self.shape[0] ** 2, "A layer that scales each unit", "Use fewer.")
             return self.dense(np.eye(self.shape[0]), None)
         layer = BatchNorm(self.shape[0], epsilon=1e-30)
         layer.weight_mean, layer.bias_mean = self.pending
@@ -117,8 +119,9 @@ class Path:
 def _by_channel(x: Path, constant: Any) -> Any:
     if isinstance(constant, Path):
         raise UnsupportedError("a product or quotient of two tensors")
-    if len(x.shape) > 1 and np.size(constant) > 1 and np.shape(constant)[-2:] != (1, 1):
-        raise UnsupportedError("arithmetic with a constant that varies over an image")
+    sides = np.shape(constant)[::-1] + (1,) * len(x.shape)  # as broadcasting lines them up
+    if math.prod(sides) != sides[len(x.shape) - 1]:
+        raise UnsupportedError("arithmetic with a constant that varies over the rows or an image")
     return constant
 
 

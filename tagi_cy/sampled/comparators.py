@@ -6,8 +6,6 @@ from typing import Unpack, final
 import numpy as np
 
 from tagi_cy import _validation as check
-from tagi_cy._model import Layerwise
-from tagi_cy._network import at_means
 from tagi_cy._types import State
 from tagi_cy.layers import Activation, Layer
 from tagi_cy.layers._base import walk
@@ -33,9 +31,6 @@ class BayesByBackprop(SampledNetwork):
     def _settings(self) -> State:
         return {"initial_std": self._initial_std}
 
-    def layerwise(self) -> Layerwise:
-        return Layerwise(at_means(self._layers, self._shape, self._n_threads))
-
 
 @final
 class MCDropout(SampledNetwork):
@@ -54,9 +49,6 @@ class MCDropout(SampledNetwork):
 
     def _settings(self) -> State:
         return {"rate": self._method.dropout}
-
-    def layerwise(self) -> Layerwise:
-        return Layerwise(at_means(self._layers, self._shape, self._n_threads))
 
 
 def _with_priors(kind: str, members: int, planes: int, scale: float, perturbation: float) -> Method:

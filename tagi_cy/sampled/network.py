@@ -13,11 +13,15 @@ from tagi_cy import _validation as check
 from tagi_cy._compile import compile_plan
 from tagi_cy._kernels.descent import Descent
 from tagi_cy._kernels.sample import sample
+from tagi_cy._kernels.summary import centre
 from tagi_cy._kernels.train import Learner
 from tagi_cy._layered import LayeredModel, Lesson
 from tagi_cy._limits import require_memory
+from tagi_cy._model import Layerwise
+from tagi_cy._network import at_means
 from tagi_cy._results import Prediction
-from tagi_cy._runtime import run_kernel
+from tagi_cy._runs import Runs
+from tagi_cy._runtime import map_rows, run_kernel
 from tagi_cy._types import Array, State
 from tagi_cy.layers import Layer, Variational
 from tagi_cy.layers._base import Builder, walk
@@ -27,6 +31,7 @@ from tagi_cy.sampled.parameters import Method, Parameters
 Loss = Literal["gaussian", "squared", "cross_entropy"]
 SAMPLES = 100
 WEAK_PRIOR = 0.001  # its weight, where the whole of it would cost accuracy or all the spread
+SHARE_ROWS = 256  # that split the learned level into noise and spread
 SLAB = 2**20  # outputs that are held at a time
 
 
@@ -82,6 +87,7 @@ class SampledNetwork(LayeredModel):
         self._parameters = Parameters(self._layers, self._plan, self._dtype, method)
         self._levels = np.ones((method.members, self.n_outputs))  # the noise variances
         self._reports_noise = False
+        self._noise_share: Array | None = None  # of those, where the rest is the samples' spread
         self._n_rows = 0  # that the prior is weighed against
 
     @abstractmethod
@@ -109,7 +115,7 @@ class SampledNetwork(LayeredModel):
         if loss == "cross_entropy":
             runs.ranks.together(lambda: _check_probabilities(runs.used(runs.y), runs.noise_std))
         if runs.noise_std is not None:
-            self._levels[:] = self._known_noise(runs)
+            self._levels[:], self._noise_share = self._known_noise(runs), None
         self._reports_noise = loss == "gaussian" or runs.noise_std is not None
         self._n_rows = runs.n_total + (0 if lesson.shuffled else self._n_rows)
 
@@ -135,6 +141,23 @@ class SampledNetwork(LayeredModel):
             for member, weights in enumerate(parameters.members)
         ]
 
+    def _conclude(self, runs: Runs) -> None:
+        """A loss for each pass learns the level of single passes' residuals. That includes their
+        spread, which a prediction adds again, so this measures the share that the mean leaves."""
+        if self.loss != "gaussian" or runs.noise_std is not None or self._method.averages_passes:
+            return
+        count = self._count(SAMPLES)
+        most = min(SHARE_ROWS, max(SLAB // (count * self.n_outputs), 16))
+        rows = np.linspace(0, runs.n_used - 1, min(runs.n_used, most), dtype=np.int64)
+        rows = rows if runs.rows is None else runs.rows[rows]
+
+        def measure() -> Array:
+            mean, var = self._centre(self._run(runs.x[rows], count))
+            return np.array([np.sum((runs.y[rows] - mean) ** 2, axis=0), var.sum(axis=0)])
+
+        squares, spread = runs.ranks.total(runs.ranks.together(measure)) + 1e-300
+        self._noise_share = squares / (squares + spread)
+
     def _count(self, samples: int | None) -> int:
         if samples is None:
             raise ValueError("Only a VariationalNetwork predicts without samples.")
@@ -155,26 +178,26 @@ class SampledNetwork(LayeredModel):
 
     def _over_slabs(
         self, x: Any, size: int, function: Callable[[Array], tuple[Array, ...]]
-    ) -> list[Array]:
+    ) -> tuple[Array, ...]:
         """A function of rows that holds `size` numbers for each."""
-        table, largest = self._rows(x), 3e38 if self._dtype == np.float32 else 1e308
-        results: list[Array] = []
+        table, largest = self._rows(x), check.LARGEST[self._dtype] / 2
         require_memory(32.0 * size, "The samples of one row", "Take fewer samples.")
-        step = max(1, SLAB // max(size, self._n_inputs // 8))
-        for first in range(0, max(len(table), 1), step):
-            try:
-                with np.errstate(over="raise", invalid="raise"):
-                    parts = function(table[first : first + step])
-                if not all(-largest <= a.min() <= a.max() <= largest for a in parts[:3] if a.size):
-                    raise FloatingPointError
-            except FloatingPointError:
-                raise self._overflow(table) from None
-            if len(table) <= step:
-                return list(parts)
-            results = results or [np.empty((len(table), *a.shape[1:]), a.dtype) for a in parts]
-            for result, part in zip(results, parts, strict=True):
-                result[first : first + step] = part
-        return results
+
+        def checked(rows: Array) -> tuple[Array, ...]:
+            with np.errstate(over="raise", invalid="raise"):
+                parts = function(rows)
+            if not all(-largest <= a.min() <= a.max() <= largest for a in parts[:3] if a.size):
+                raise FloatingPointError
+            return parts
+
+        try:
+            return map_rows(checked, table, SLAB // max(size, self._n_inputs // 8), 1)
+        except FloatingPointError:
+            raise self._overflow(table) from None
+
+    def _centre(self, values: Array) -> tuple[Array, Array]:
+        """The samples' mean, which is taken from them, and their variance."""
+        return run_kernel(centre, 40 * values.size, self._n_threads, values)
 
     def _shaped(self, array: Array) -> Array:
         return (array[..., 0] if self.flat else array).astype(self._dtype, copy=False)
@@ -202,7 +225,8 @@ class SampledNetwork(LayeredModel):
         self, mean: Array, var: Array, noise: Array, cov: Callable[[], Array]
     ) -> Prediction:
         """From the layers' moments, of whose variance `noise` is a part."""
-        level = self._levels.mean(axis=0) * self._reports_noise
+        share = 1 if self._noise_share is None else self._noise_share
+        level = self._levels.mean(axis=0) * share * self._reports_noise
         var -= noise
         noise += level
         whole = functools.partial(_with_noise, cov, level, self._dtype)
@@ -223,9 +247,7 @@ class SampledNetwork(LayeredModel):
 
         def moments(rows: Array) -> tuple[Array, ...]:
             values = self._run(rows, count)
-            mean = values.mean(axis=0)
-            values -= mean
-            var = np.einsum("tny,tny->ny", values, values) / count
+            mean, var = self._centre(values)
             noise, by_row = self._layer_noise(rows, values, mean, var), values.swapaxes(0, 1)
             kept = [by_row] if deferred else [_covariances(by_row)] if with_cov else []
             return mean, var, noise, *kept
@@ -239,21 +261,27 @@ class SampledNetwork(LayeredModel):
         size = count * self.n_outputs
         return self._shaped(self._over_slabs(x, size, lambda r: (self._run(r, count).mean(0),))[0])
 
-    def _slopes(self, x: Any, summary: Callable[..., Array]) -> Array:
+    def _slopes(self, x: Any, moment: int) -> Array:
         count, shape = self._count(SAMPLES), (self.n_outputs, self._n_inputs)
 
         def summarise(rows: Array) -> tuple[Array]:
             slopes = np.empty((count, len(rows), *shape))
             self._run(rows, count, slopes=slopes)
-            return (summary(slopes, axis=0),)
+            return (self._centre(slopes)[moment],)
 
         return self._over_slabs(x, count * shape[0] * shape[1], summarise)[0]
 
     def jacobian(self, x: ArrayLike) -> Array:
-        return self._slopes(x, np.mean)
+        return self._slopes(x, 0)
 
     def jacobian_var(self, x: ArrayLike) -> Array:
-        return self._slopes(x, np.var)
+        return self._slopes(x, 1)
+
+    def layerwise(self) -> Layerwise | None:
+        """The layers hold the weights' means, unless there are several members or a prior."""
+        if self._method.members > 1 or self._method.prior_scale or self._method.kind == "linear":
+            return None
+        return Layerwise(at_means(self._layers, self._shape, self._n_threads))
 
     def draw(self, seed: int) -> Callable[[ArrayLike], Array]:
         """The network as it is now, at the index numbered `seed`, as a function of x (n, X)."""
@@ -269,6 +297,7 @@ class SampledNetwork(LayeredModel):
             | {name: np.asarray(getattr(self, name)).item() for name in training},
             "parameters": self._parameters.state(),
             "levels": self._levels,
+            "noise_share": self._noise_share,
             "reports_noise": self._reports_noise,
             "n_rows": self._n_rows,
         }
@@ -280,6 +309,9 @@ class SampledNetwork(LayeredModel):
         network._parameters.restore(state["parameters"])
         network._levels[...] = check.shaped(state["levels"], "levels", network._levels.shape)
         check.require_non_negative(network._levels, "levels")
+        if (share := state.get("noise_share")) is not None:
+            network._noise_share = check.shaped(share, "noise_share", (network.n_outputs,))
+            check.require_non_negative(network._noise_share, "noise_share")
         network._reports_noise = bool(state["reports_noise"])
         network._n_rows = check.whole_number(state["n_rows"], "n_rows", least=0)
         return network._restore(state)

@@ -11,7 +11,7 @@ from tagi_cy._kernels.linearise import warp
 from tagi_cy._model import Layerwise
 from tagi_cy._ranks import ALONE
 from tagi_cy._runs import Columns
-from tagi_cy._runtime import map_rows, serial_blas
+from tagi_cy._runtime import kernel_table, map_rows, serial_blas
 from tagi_cy._types import Array, State
 from tagi_cy.layers import Activation
 from tagi_cy.surrogate.calibration import Calibration, calibrate
@@ -86,7 +86,11 @@ class Fitted:
                 raise FloatingPointError("The result overflows: x is far outside the data.")
             return tuple(a[:, 0] if columns.flat and a.ndim == 2 else a for a in arrays)
 
-        return map_rows(run, table, table.shape[1] + len(self.outputs.centre), n_threads)
+        # Blocks are long enough for the work to outweigh Python's, and few rows still make several.
+        least = self.posterior.least_block // (8 if function == self.jacobian_var else 1)
+        block = min(max(len(table) // 16, least), 4096, 2**19 // sum(self.posterior.widths))
+        with serial_blas:
+            return map_rows(run, table, block, n_threads)
 
     def mean(self, rows: Array) -> tuple[Array]:
         return (self.outputs.restore(self.posterior.mean(rows)),)
@@ -122,11 +126,12 @@ class Fitted:
         stack, mixing, bends = self.posterior.layerwise()
         copies = (len(stack[0]) - 1) // len(self.inputs.centre)
         if bends is not None:
+            table = kernel_table(check.FLOATS[0])
             return Layerwise(
                 fixed_network(stack, activation),
-                lambda x: warp(np.tile(self.inputs.standardise(x), copies), bends[0], False),
+                lambda x: warp(table, np.tile(self.inputs.standardise(x), copies), bends[0], False),
                 lambda g: self.outputs.restore(
-                    warp(np.array(g, order="C"), bends[1], True) @ mixing
+                    warp(table, np.array(g, order="C"), bends[1], True) @ mixing
                 ),
             )
         spread = np.tile(np.diag(self.inputs.inverse), copies)

@@ -75,6 +75,7 @@ def _held_out(parts: Sequence[Unseen]) -> HeldOut:
 @dataclass(frozen=True)
 class FullPosterior(Posterior):
     name = "full"
+    least_block = 512
 
     ensembles: tuple[Ensemble, ...]
     data: Data  # an update relinearises at the old rows too

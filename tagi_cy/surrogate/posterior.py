@@ -119,6 +119,7 @@ class Posterior(ABC):
     """Immutable: a failed or interrupted update leaves the old one as it was."""
 
     name: ClassVar[str]
+    least_block: ClassVar[int] = 1024  # rows that repay a thread
 
     @classmethod
     @abstractmethod

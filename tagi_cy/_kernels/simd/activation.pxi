@@ -42,12 +42,16 @@ cdef void rectify(
             gain[i] = root(larger(cdf - phi * (a + beta), <real>0))
 
 
-cdef inline void gelu(real m, real* mean, real* gain) noexcept nogil:
-    cdef real a = bounded_score(m)
-    cdef real pdf = density(a)
-    cdef real cdf = distribution(a, pdf)
-    mean[0] = m * cdf
-    gain[0] = cdf + a * pdf
+cdef void gelu(Py_ssize_t n, real* z, real* value, real* gain) noexcept nogil:
+    cdef real a, pdf, cdf
+    cdef Py_ssize_t i
+    for i in range(n):
+        value[i] = density(bounded_score(z[i]))
+    for i in range(n):
+        a, pdf = bounded_score(z[i]), value[i]
+        cdf = distribution(a, pdf)
+        value[i] = z[i] * cdf
+        gain[i] = cdf + a * pdf
 
 
 cdef void exact_gelu(
@@ -140,8 +144,7 @@ cdef void activate(
         if f.family >= SINE:
             smooth_values(f.family, n, mean, mean_out, gain)
         elif f.family == GELU:
-            for i in range(n):
-                gelu(mean[i], &mean_out[i], &gain[i])
+            gelu(n, mean, mean_out, gain)
         else:
             for i in range(n):
                 gain[i] = <real>1 if mean[i] > 0 else slope

@@ -54,7 +54,7 @@ cdef void smooth_bends(
         std[i] = sqrt(var[i])
     for i in range(n):
         widest = larger(widest, std[i])
-    widest /= 0.55 if f.family == GELU else 0.35  # the stride in z that gives about 1e-10
+    widest /= 0.55 if f.family == GELU else 0.3  # the stride in z that gives about 1e-12
     cdef double stride = max(1 / sqrt(1.8 + widest * widest), 7.5 / MOST_NODES)
     cdef int node, reach = <int>(7.5 / stride) if widest > 0 else 0
     memset(sums, 0, sizeof(sums))

@@ -1,0 +1,3 @@
+from tagi_cy._types import Array
+
+def centre(values: Array, n_threads: int) -> tuple[Array, Array]: ...
