@@ -87,6 +87,10 @@ class LayeredModel(Model):
         """(epochs, Y): the latest fit's RMSE, with every row scored before it was learned."""
         return self._history.reshape(-1, self.n_outputs)
 
+    def rough_mean(self) -> Callable[[Array], Array] | None:
+        form = self.layerwise() if self._plan.var.any() else None
+        return None if form is None else form.network.draw(0)
+
     def _flattened(self, x: Any, name: str = "x") -> Any:
         """Images as rows, channel by channel."""
         if len(self._shape) == 1 or np.ndim(x) < 2:

@@ -65,6 +65,10 @@ class Model(Saved):
     def layerwise(self) -> Layerwise | None:
         return None
 
+    def rough_mean(self) -> Callable[[Array], Array] | None:
+        """A function from x (n, X) to (n, Y) that is far cheaper than the mean, and may be near."""
+        return None
+
     def expected_q2(self) -> Array | None:
         """(Y,): the Q² to expect on new data, if the model has measured it."""
         return None

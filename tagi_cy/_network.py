@@ -143,7 +143,6 @@ class Network(LayeredModel):
 
     def _slopes(self, x: Any, kernel: Callable[..., bool], plan: Plan, *more: Any) -> Array:
         rows, shape = check.as_floats(self._rows(x), "x"), (self.n_outputs, self._n_inputs)
-        check.require_finite(rows, "x", self.input_names)
         require_memory(8.0 * len(rows) * math.prod(shape), "The derivatives", "Pass fewer rows.")
         # The kernels write along the longer side.
         if shape[0] <= shape[1]:

@@ -13,10 +13,14 @@ def square_root(cov: Array) -> Array:
     return np.asarray(vectors * np.sqrt(values.clip(0)) @ vectors.T)
 
 
+def unit_points(engine: Any, n: int) -> Array:
+    return np.asarray(engine.random(n).clip(1e-12, 1 - 1e-12))
+
+
 def normal_points(engine: Any, n: int) -> Array:
     from scipy.special import ndtri
 
-    return np.asarray(ndtri(engine.random(n).clip(1e-12, 1 - 1e-12)))
+    return np.asarray(ndtri(unit_points(engine, n)))
 
 
 def sobol_engine(width: int, seed: Any) -> Any:

@@ -1,6 +1,7 @@
 """Builders that several test modules use."""
 
 import numpy as np
+import pandas as pd
 import reference
 
 import tagi_cy as tg
@@ -106,3 +107,42 @@ def small_sampled(kind, n_inputs=3, n_outputs=2, **options):
 
 
 SAMPLED = [tg.VariationalNetwork, tg.BayesByBackprop, tg.MCDropout, tg.Ensemble, tg.Hypermodel]
+
+
+def central_differences(model, x, steps):
+    columns = [
+        (model.predict(x + move).mean - model.predict(x - move).mean) / (2 * move.sum())
+        for move in np.diag(steps)
+    ]
+    return np.stack(columns, axis=-1)
+
+
+def read_only(array, _folder):
+    array = array.copy()
+    array.flags.writeable = False
+    return array
+
+
+def memory_map(array, folder):
+    path = folder / f"{array.shape[1]}.npy"
+    np.save(path, array)
+    return np.load(path, mmap_mode="r")
+
+
+def unaligned(array, _folder):
+    return np.frombuffer(b"\0" + array.tobytes(), offset=1).reshape(array.shape)
+
+
+FORMS = {
+    "list": lambda a, _: a.tolist(),
+    "integers": lambda a, _: a.astype(np.int16),
+    "float32": lambda a, _: a.astype(np.float32),
+    "big-endian": lambda a, _: a.astype(">f8"),
+    "fortran": lambda a, _: np.asfortranarray(a),
+    "strided": lambda a, _: np.repeat(a[::-1], 2, axis=1)[::-1, ::2],
+    "frame": lambda a, _: pd.DataFrame(a),
+    "nullable frame": lambda a, _: pd.DataFrame(a).astype("Int64"),
+    "read-only": read_only,
+    "memory map": memory_map,
+    "unaligned": unaligned,
+}

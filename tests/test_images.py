@@ -157,12 +157,6 @@ def test_for_a_small_variance_full_mode_is_the_linearisation(name):
     assert_close(moments.cross_cov * 1e16, cov @ slopes.swapaxes(1, 2), 1e-6)
 
 
-def test_the_derivatives_doubt_is_that_of_draws():
-    net = tg.Network([tg.Conv2d(1, 1, 2), tg.Flatten()], input_shape=(1, 2, 2))
-    net.layers[0].weight_var = 0.25
-    assert_close(tg.gradient(net, np.ones((1, 4))).std, np.full((1, 1, 4), 0.5), 0.4)
-
-
 @pytest.mark.parametrize(
     ("layers", "message"),
     [

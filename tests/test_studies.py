@@ -6,7 +6,15 @@ import numpy as np
 import pandas as pd
 import pytest
 from scipy import stats
-from support import ACTIVATIONS_AND_RULES, assert_close, dense, randomise_variances, runs, toy_data
+from support import (
+    ACTIVATIONS_AND_RULES,
+    assert_close,
+    central_differences,
+    dense,
+    randomise_variances,
+    runs,
+    toy_data,
+)
 
 import tagi_cy as tg
 
@@ -22,14 +30,6 @@ def surrogate(posterior, **settings):
 
 def fixed(widths, activation=None):
     return dense(widths, activation or tg.ReLU()).layerwise().network
-
-
-def central_differences(model, x, steps):
-    columns = [
-        (model.predict(x + move).mean - model.predict(x - move).mean) / (2 * move.sum())
-        for move in np.diag(steps)
-    ]
-    return np.stack(columns, axis=-1)
 
 
 def test_designs_follow_the_marginals_and_the_copula():
@@ -127,6 +127,25 @@ def test_closed_form_indices_agree_with_sampled_ones():
     for name in "first", "total", "second":
         np.testing.assert_allclose(getattr(sampled, name), getattr(exact, name), atol=4e-3)
     assert np.all(exact.derivative_based >= exact.total)
+
+
+def test_a_cheap_stand_in_does_not_bias_the_indices(monkeypatch):
+    net, inputs = (
+        dense([3, 20, 2]).fit(*toy_data(300), epochs=5),
+        tg.Inputs([stats.uniform(-2, 4)] * 3),
+    )
+    monkeypatch.setattr(tg.Network, "rough_mean", lambda self: None)
+    plain, calls = tg.sobol(net, inputs, tolerance=5e-4), []
+
+    def tilted(x):
+        calls.append(len(x))
+        return net.predict_mean(x) + 0.05 * x[:, :1] + 3
+
+    monkeypatch.setattr(tg.Network, "rough_mean", lambda self: tilted)
+    helped = tg.sobol(net, inputs)
+    for name in "first", "total", "second":
+        np.testing.assert_allclose(getattr(helped, name), getattr(plain, name), atol=4e-3)
+    assert sum(calls) > 5000
 
 
 def test_ishigami_with_an_inert_input_and_a_constant_output():

@@ -136,6 +136,23 @@ def test_an_update_learns_the_new_runs(posterior):
     np.testing.assert_array_equal(old_draw(x[:5]), values)
 
 
+@every_posterior
+def test_repeated_rows_of_tiny_noise_stay_finite_and_fit(posterior):
+    x, y = (np.repeat(table, 8, axis=0) for table in runs(100))
+    p = tg.Surrogate(posterior, iterations=60).fit(x, y, 1e-6).predict(x)
+    assert np.all(np.isfinite(p.epistemic_var) & (p.epistemic_var > 0))
+    assert np.sqrt(np.mean((p.mean - y) ** 2)) < 0.2 * y.std()
+
+
+def test_many_outputs_of_varying_noise_share_one_decomposition():
+    (x, y), rng = toy_data(3000, 2, 80, noise=0), np.random.default_rng(1)
+    y += 0.1 * np.exp(0.5 * x[:, np.arange(80) % 2]) * rng.normal(size=y.shape)
+    model = tg.Surrogate("last_layer", iterations=5).fit(x[:2600], y[:2600])
+    assert model.heteroscedastic
+    assert len(model._fitted.posterior.bases) == 1
+    assert 0.93 < model.validate(x[2600:], y[2600:]).coverage.mean() < 0.97
+
+
 def test_doubled_runs_are_fitted_and_calibrated_again():
     model = tg.Surrogate().fit(*runs(20)).update(*runs(130, seed=1))
     assert model.cross_validation.n_rows == 150

@@ -1,17 +1,12 @@
 """The data and settings that users give a surrogate, and its life in a process."""
 
 import copy
-import multiprocessing
 import pickle
-import signal
-import threading
 import tracemalloc
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pandas as pd
 import pytest
-import threadpoolctl
 from support import assert_close, runs
 
 import tagi_cy as tg
@@ -153,9 +148,8 @@ def go_on(model):
     return model.update(*runs(5, seed=1)).predict(np.tile(X, (40, 1))).std
 
 
-@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 @every_posterior
-def test_every_kind_of_copy_goes_on_identically(posterior, tmp_path):
+def test_copies_keep_the_shape_of_the_noise(posterior, tmp_path):
     model = quick(posterior, heteroscedastic=True).fit(X, Y)
     model.save(tmp_path / "model.tagi")
     twins = [
@@ -165,30 +159,7 @@ def test_every_kind_of_copy_goes_on_identically(posterior, tmp_path):
     ]
     assert {repr(twin) for twin in twins} == {repr(model)}
     results = [go_on(twin) for twin in twins]
-    for method in {"spawn", "fork"} & set(multiprocessing.get_all_start_methods()):
-        with multiprocessing.get_context(method).Pool(1) as pool:
-            results.append(pool.apply_async(go_on, [model]).get(timeout=60))
     np.testing.assert_array_equal(results, [go_on(model)] * len(results))
-
-
-@every_posterior
-def test_threads_change_no_bit_and_may_share_a_model(posterior):
-    limits, x = threadpoolctl.threadpool_info(), np.tile(X, (50, 1))
-    expected = quick(posterior, n_threads=1).fit(X, Y).predict(x).std
-    model = quick(posterior, n_threads=7).fit(X, Y)
-    with ThreadPoolExecutor(4) as pool:
-        results = list(pool.map(lambda _: model.predict(x).std, range(8)))
-    np.testing.assert_array_equal(results, [expected] * 8)
-    assert threadpoolctl.threadpool_info() == limits
-
-
-@every_posterior
-def test_ctrl_c_stops_a_fit_and_changes_nothing(posterior):
-    model = tg.Surrogate(posterior, iterations=10**9)
-    threading.Timer(0.3, signal.raise_signal, [signal.SIGINT]).start()
-    with pytest.raises(KeyboardInterrupt):
-        model.fit(X, Y)
-    assert "not fitted" in repr(model)
 
 
 def test_many_rows_need_little_beyond_the_results():

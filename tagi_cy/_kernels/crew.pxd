@@ -10,5 +10,7 @@ cdef class Crew:
 
 cdef Crew hire(int size)
 cdef void release(Crew crew) noexcept
-cdef void share_out(Board* board, Work work, void* job, Py_ssize_t n, int n_threads) noexcept nogil
+cdef void share_out(
+    Board* board, Work work, void* job, Py_ssize_t n, int n_threads, double seconds
+) noexcept nogil
 cdef double now() noexcept nogil

@@ -60,6 +60,7 @@ cdef extern from *:
 
 cdef double SPIN = 1e-5     # seconds that a helper looks for a loop before it offers its core,
 cdef double WAKEFUL = 5e-4  # and before it sleeps
+cdef double WAKING = 5e-4   # seconds of loops in a row that repay waking it
 
 cdef struct Seat:
     # One thread's, on cache lines of its own. Its share of a loop is every n-th item, so that it
@@ -79,6 +80,7 @@ cdef struct Board:
     Seat* seats  # and one more, whose bell never rings
     int64_t dismissed
     bint started
+    double began, ended  # the latest run of loops with no long pause between them
     char gap[128]
     int64_t inside  # helpers that may be reading the loop
 
@@ -100,11 +102,13 @@ cdef double now() noexcept nogil:
     return omp_get_wtime()
 
 
-cdef void take_items(Board* board, int thread) noexcept nogil:
-    """Its own share, and then what is left of the others'."""
+cdef bint take_items(Board* board, int thread) noexcept nogil:
+    """Its own share, and then what is left of the others'. A helper breaks off now and then to
+    offer its core, and says so: to lose it in the middle of an item would hold the caller up."""
     cdef int n_threads = board.n_threads, k, share
     cdef int64_t* taken
     cdef Py_ssize_t index
+    cdef double offered = now() if thread else 0
     for k in range(n_threads if thread < n_threads else 0):
         share = (thread + k) % n_threads
         taken = &board.seats[share].taken
@@ -112,6 +116,9 @@ cdef void take_items(Board* board, int thread) noexcept nogil:
             index = fetch_add(taken, 1) * n_threads + share
             if index < board.n:
                 board.work(board.job, index, thread)
+            if thread and now() - offered > 2e-4:
+                return True
+    return False
 
 
 cdef inline void wake(Seat* seat) noexcept nogil:
@@ -124,17 +131,22 @@ cdef void help_out(Board* board, int thread) noexcept nogil:
     cdef Seat* seat = &board.seats[thread]
     cdef int64_t seen = 0, posts
     cdef double since = now(), waited
+    cdef bint unfinished
     while not fetch(&board.dismissed):
         posts = fetch(&board.posts)
         if posts & 1 and posts != seen:
             # The caller closes the loop and then reads `inside`, so it sees this thread there,
             # or this thread sees the loop closed.
             fetch_add(&board.inside, 1)
+            unfinished = False
             if fetch(&board.posts) == posts and thread < board.n_threads:
-                take_items(board, thread)
+                unfinished = take_items(board, thread)
                 since = now()
             fetch_add(&board.inside, -1)
-            seen = posts
+            if unfinished:
+                sched_yield()
+            else:
+                seen = posts
             continue
         waited = now() - since
         if waited > WAKEFUL:
@@ -165,8 +177,11 @@ cdef void host(void* board_) noexcept nogil:
     free_board(board)
 
 
-cdef void share_out(Board* board, Work work, void* job, Py_ssize_t n, int n_threads) noexcept nogil:
-    """Call work(job, index, thread) for each index below n. The caller is thread 0."""
+cdef void share_out(
+    Board* board, Work work, void* job, Py_ssize_t n, int n_threads, double seconds
+) noexcept nogil:
+    """Call work(job, index, thread) for each index below n. The caller is thread 0, and
+    would take about that many seconds alone."""
     cdef int thread
     if not board.started:
         board.started = PyThread_start_new_thread(host, board) != <unsigned long>-1
@@ -174,9 +189,11 @@ cdef void share_out(Board* board, Work work, void* job, Py_ssize_t n, int n_thre
     for thread in range(n_threads):
         board.seats[thread].taken = 0
     fetch_add(&board.posts, 1)
-    for thread in range(1, n_threads):
-        wake(&board.seats[thread])
     cdef double start = now()
+    if start - board.ended > 0.2 * WAKING:
+        board.began = start
+    for thread in range(1, n_threads if start + seconds > board.began + WAKING else 0):
+        wake(&board.seats[thread])
     take_items(board, 0)
     fetch_add(&board.posts, 1)
     # An item that takes longer than all of the caller's has lost its core, and may need this one.
@@ -184,6 +201,7 @@ cdef void share_out(Board* board, Work work, void* job, Py_ssize_t n, int n_thre
     while fetch(&board.inside):
         if now() > patience:
             PyThread_acquire_lock_timed(board.seats[board.size].bell, 20, 0)
+    board.ended = now()
 
 
 @cython.final

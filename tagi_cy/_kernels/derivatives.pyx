@@ -133,11 +133,13 @@ cdef void sweep_back(Plan plan, Pass* p, Py_ssize_t points) noexcept nogil:
 cdef void backward_task(void* job_, Py_ssize_t index, int thread) noexcept nogil:
     cdef Job* job = <Job*>job_
     cdef Pass* p = &job.lanes[thread]
+    cdef Slot* inputs = &p.slots[0]
     cdef Py_ssize_t first = index * job.block
     cdef void* step
     cdef int i
     p.rows = min(job.block, job.n - first)
-    copy_rows(job.x, first, NULL, slot_table(p, 0, p.slots[0].mean), p.rows, p.slots[0].width)
+    if not copy_rows(job.x, first, NULL, slot_table(p, 0, inputs.mean), p.rows, inputs.width):
+        job.failed = True
     (<Plan>job.plan).forward(p, (<Plan>job.plan).output)
     for i in range((<Plan>job.plan).output):
         step = (<Plan>job.plan).steps[i]
@@ -282,7 +284,8 @@ cdef void forward_task(void* job_, Py_ssize_t index, int thread) noexcept nogil:
     cdef int i
     fan.directions = min(job.directions, width - fan.first_input)
     p.rows = pair_row(fan, fan.points, 0)
-    copy_rows(job.x, first, NULL, slot_table(p, 0, p.slots[0].mean), fan.points, width)
+    if not copy_rows(job.x, first, NULL, slot_table(p, 0, p.slots[0].mean), fan.points, width):
+        job.failed = True
     spread_inputs(p, fan)
     for i in range((<Plan>job.plan).output):
         fan_through(<Operation>(<Plan>job.plan).steps[i], p, fan)

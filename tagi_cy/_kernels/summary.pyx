@@ -1,4 +1,4 @@
-"""The mean and variance of samples, a strip at a time so that they are read from memory once."""
+"""The mean and variance of samples, in one pass over them."""
 
 cimport numpy as cnp
 
@@ -22,28 +22,26 @@ cdef struct Job:
 cdef void strip_task(void* job_, Py_ssize_t index, int _thread) noexcept nogil:
     cdef Job* job = <Job*>job_
     cdef Py_ssize_t first = index * STRIP, n = min(<Py_ssize_t>STRIP, job.n - first), k, j
-    cdef double mean[STRIP]
+    cdef double sums[STRIP]
     cdef double squares[STRIP]
-    cdef double* row
+    cdef double* origin = job.values + first  # sums about the first sample do not cancel
+    cdef double* other
+    cdef double a, b
     for j in range(n):
-        mean[j] = squares[j] = 0
-    for k in range(job.count):
-        row = job.values + k * job.n + first
+        sums[j] = squares[j] = 0
+    for k in range(1, job.count, 2):
+        other = origin + (k + 1) * job.n if k + 1 < job.count else origin
         for j in range(n):
-            mean[j] += row[j]
+            a, b = origin[k * job.n + j] - origin[j], other[j] - origin[j]
+            sums[j] += a + b
+            squares[j] += a * a + b * b
     for j in range(n):
-        job.mean[first + j] = mean[j] = mean[j] / job.count
-    for k in range(job.count):
-        row = job.values + k * job.n + first
-        for j in range(n):
-            row[j] -= mean[j]
-            squares[j] += row[j] * row[j]
-    for j in range(n):
-        job.var[first + j] = squares[j] / job.count
+        a = sums[j] / job.count
+        job.mean[first + j], job.var[first + j] = origin[j] + a, squares[j] / job.count - a * a
 
 
-def centre(cnp.ndarray values, int n_threads):
-    """Take their mean from contiguous float64 samples (count, ...); return it and their variance."""
+def summarise(cnp.ndarray values, int n_threads):
+    """Of contiguous float64 samples (count, ...)."""
     cdef cnp.ndarray mean = np.empty_like(values[0]), var = np.empty_like(mean)
     cdef Job job = Job(
         len(values), mean.size, <double*>values.data, <double*>mean.data, <double*>var.data
@@ -51,6 +49,6 @@ def centre(cnp.ndarray values, int n_threads):
     cdef Watch watch = Watch()
     cdef Team team = watch.begin(n_threads, None)
     with nogil:
-        run(&team, strip_task, &job, count_blocks(job.n, STRIP), 40.0 * job.count * job.n)
+        run(&team, strip_task, &job, count_blocks(job.n, STRIP), 20.0 * job.count * job.n)
     watch.end()
     return mean, var

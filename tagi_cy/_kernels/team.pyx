@@ -34,6 +34,7 @@ cdef extern from *:
 cdef double THREAD_WORK = 5e5  # the least that repays waking one more thread
 cdef double LONG_TASK = 2e6    # that repays the taking of it
 cdef double CHECK_WORK = 1e9   # between two looks at Python's signals
+cdef double RATE = 1e11        # of one thread, in a second
 cdef double LONG_STEP = 3e8    # from here on, every thread helps
 
 cdef struct Loop:
@@ -137,7 +138,8 @@ cdef void run(const Team* team, Task task, void* job, Py_ssize_t n, double work)
     if n_threads > 1:
         chunk = max(1, min(<Py_ssize_t>(LONG_TASK / work), n // (16 * n_threads)))
         loop = Loop(team[0], task, job, n, chunk, work)
-        share_out(team.vigil.board, run_chunk, &loop, (n + chunk - 1) // chunk, n_threads)
+        share_out(team.vigil.board, run_chunk, &loop, (n + chunk - 1) // chunk, n_threads,
+                  n * work / RATE)
     else:
         for index in range(n):
             # The fixed part stands for the overhead, which is all of a tiny task's time.
@@ -191,5 +193,5 @@ def call_each(function, Py_ssize_t n, int n_threads):
     cdef Watch watch = Watch()
     watch.begin(n_threads, function)
     with nogil:
-        share_out(watch.vigil.board, python_task, <void*>watch, n, n_threads)
+        share_out(watch.vigil.board, python_task, <void*>watch, n, n_threads, 1)
     watch.end()

@@ -13,7 +13,7 @@ from tagi_cy import _validation as check
 from tagi_cy._compile import compile_plan
 from tagi_cy._kernels.descent import Descent
 from tagi_cy._kernels.sample import sample
-from tagi_cy._kernels.summary import centre
+from tagi_cy._kernels.summary import summarise
 from tagi_cy._kernels.train import Learner
 from tagi_cy._layered import LayeredModel, Lesson
 from tagi_cy._limits import require_memory
@@ -152,7 +152,7 @@ class SampledNetwork(LayeredModel):
         rows = rows if runs.rows is None else runs.rows[rows]
 
         def measure() -> Array:
-            mean, var = self._centre(self._run(runs.x[rows], count))
+            mean, var = self._summary(self._run(runs.x[rows], count))
             return np.array([np.sum((runs.y[rows] - mean) ** 2, axis=0), var.sum(axis=0)])
 
         squares, spread = runs.ranks.total(runs.ranks.together(measure)) + 1e-300
@@ -195,9 +195,9 @@ class SampledNetwork(LayeredModel):
         except FloatingPointError:
             raise self._overflow(table) from None
 
-    def _centre(self, values: Array) -> tuple[Array, Array]:
-        """The samples' mean, which is taken from them, and their variance."""
-        return run_kernel(centre, 40 * values.size, self._n_threads, values)
+    def _summary(self, values: Array) -> tuple[Array, Array]:
+        """The samples' mean and variance."""
+        return run_kernel(summarise, 20 * values.size, self._n_threads, values)
 
     def _shaped(self, array: Array) -> Array:
         return (array[..., 0] if self.flat else array).astype(self._dtype, copy=False)
@@ -209,7 +209,7 @@ class SampledNetwork(LayeredModel):
         (values,) = self._over_slabs(x, size, lambda rows: (self._run(rows, count).swapaxes(0, 1),))
         return self._shaped(values.swapaxes(0, 1))
 
-    def _layer_noise(self, rows: Array, centred: Array, mean: Array, var: Array) -> Array:
+    def _layer_noise(self, rows: Array, values: Array, var: Array) -> Array:
         """The part of the samples' variance that is noise."""
         return np.zeros_like(var)
 
@@ -247,8 +247,8 @@ class SampledNetwork(LayeredModel):
 
         def moments(rows: Array) -> tuple[Array, ...]:
             values = self._run(rows, count)
-            mean, var = self._centre(values)
-            noise, by_row = self._layer_noise(rows, values, mean, var), values.swapaxes(0, 1)
+            mean, var = self._summary(values)
+            noise, by_row = self._layer_noise(rows, values, var), values.swapaxes(0, 1)
             kept = [by_row] if deferred else [_covariances(by_row)] if with_cov else []
             return mean, var, noise, *kept
 
@@ -259,17 +259,19 @@ class SampledNetwork(LayeredModel):
     def predict_mean(self, x: ArrayLike) -> Array:
         count = self._count(SAMPLES)
         size = count * self.n_outputs
-        return self._shaped(self._over_slabs(x, size, lambda r: (self._run(r, count).mean(0),))[0])
+        return self._shaped(
+            self._over_slabs(x, size, lambda r: self._summary(self._run(r, count))[:1])[0]
+        )
 
     def _slopes(self, x: Any, moment: int) -> Array:
         count, shape = self._count(SAMPLES), (self.n_outputs, self._n_inputs)
 
-        def summarise(rows: Array) -> tuple[Array]:
+        def moments(rows: Array) -> tuple[Array]:
             slopes = np.empty((count, len(rows), *shape))
             self._run(rows, count, slopes=slopes)
-            return (self._centre(slopes)[moment],)
+            return (self._summary(slopes)[moment],)
 
-        return self._over_slabs(x, count * shape[0] * shape[1], summarise)[0]
+        return self._over_slabs(x, count * shape[0] * shape[1], moments)[0]
 
     def jacobian(self, x: ArrayLike) -> Array:
         return self._slopes(x, 0)
@@ -322,10 +324,11 @@ class SampledNetwork(LayeredModel):
         return f"{type(self).__name__}({list(self._layers)}{words})"
 
 
-def _covariances(centred: Array) -> Array:
+def _covariances(values: Array) -> Array:
     """Of samples (n, T, Y)."""
-    n, count, width = centred.shape
+    n, count, width = values.shape
     require_memory(16.0 * n * width**2, f"{n:,} covariances of {width:,} outputs", "Use var.")
+    centred = values - values.mean(axis=1, keepdims=True)
     return np.asarray(centred.swapaxes(1, 2) @ centred / count)
 
 

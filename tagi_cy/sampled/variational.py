@@ -53,11 +53,11 @@ class VariationalNetwork(SampledNetwork):
     def layerwise(self) -> Layerwise:
         return Layerwise(at_means(_plain(self._layers), self._shape, self._n_threads))
 
-    def _layer_noise(self, rows: Array, centred: Array, mean: Array, var: Array) -> Array:
+    def _layer_noise(self, rows: Array, values: Array, var: Array) -> Array:
         """With both kinds of layer, half the squared change when only the noise is drawn anew."""
         if not (self._has_doubt and self._has_noise):
             return var * self._has_noise
-        change = self._run(rows, len(centred), twin=True) - mean - centred
+        change = self._run(rows, len(values), twin=True) - values
         return np.asarray(np.minimum(np.mean(change**2, axis=0) / 2, var))
 
     def _moments(self, inputs: GaussianInputs, full: bool, noisy: bool = True) -> Moments:

@@ -36,12 +36,10 @@ def _cheapest_terms(costs: Array) -> list[Term]:
 
 
 def _orthonormal(u: Array, degree: int) -> list[Array]:
-    """Legendre's polynomials of the probability of the normal score u. Being bounded, they cannot
-    be wild where the fit had no points, as Hermite's are."""
-    from scipy.special import ndtr
-
+    """Legendre's polynomials of the probability u. Being bounded, they cannot be wild where the
+    fit had no points, as Hermite's of a normal score are."""
     k = np.arange(1, degree + 1)
-    x, steps = 2 * ndtr(u) - 1, k / np.sqrt(4 * k * k - 1)
+    x, steps = 2 * u - 1, k / np.sqrt(4 * k * k - 1)
     values = [np.ones_like(x), x / steps[0]]
     for below, step in pairwise(steps):
         values.append((x * values[-1] - below * values[-2]) / step)
@@ -49,7 +47,7 @@ def _orthonormal(u: Array, degree: int) -> list[Array]:
 
 
 class Chaos:
-    """Fitted to y (n, Y) at the normal scores u (n, X), with more terms for the inputs of greater
+    """Fitted to y (n, Y) at the probabilities u (n, X), with more terms for the inputs of greater
     `importance`. An output that it fits badly gets no polynomial."""
 
     def __init__(self, u: Array, y: Array, importance: Array) -> None:

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from tagi_cy import _validation as check
-from tagi_cy._points import normal_points, sobol_engine, square_root
+from tagi_cy._points import sobol_engine, square_root, unit_points
 from tagi_cy._propagation import read_covariance
 from tagi_cy._types import Array, Names
 
@@ -20,20 +20,25 @@ class _Marginal:
     def __init__(self, given: Any) -> None:
         self.given = given
         self.affine: tuple[float, float] | None = None
+        family = getattr(getattr(given, "dist", None), "name", type(given).__name__)
         if isinstance(given, numbers.Real):
             self.affine = float(given), 0.0
         elif hasattr(given, "icdf"):  # SciPy's newer interface
             self.lower, self.upper, self.cdf = given.icdf, given.iccdf, given.cdf
-            if type(given).__name__ in ("Normal", "StandardNormal"):
+            if family in ("Normal", "StandardNormal"):
                 self.affine = float(given.mean()), float(given.standard_deviation())
         elif hasattr(given, "ppf"):
             self.lower, self.upper, self.cdf = given.ppf, given.isf, given.cdf
-            if getattr(getattr(given, "dist", None), "name", None) == "norm":
+            if family == "norm":
                 self.affine = float(given.mean()), float(given.std())
         else:
             raise TypeError(
                 f"A marginal must be a scipy.stats distribution or a number: {given!r}."
             )
+        if family in ("uniform", "Uniform"):  # SciPy's own checks take ten times as long as these
+            low, high = given.support()
+            self.lower = lambda q: low + (high - low) * q
+            self.upper = lambda q: high - (high - low) * q
         centre = self.affine or self.lower(0.5)
         if np.size(centre) != 1 + bool(self.affine) or not np.isfinite(centre).all():
             raise ValueError("A marginal must be one distribution with valid parameters.")
@@ -47,6 +52,11 @@ class _Marginal:
         if (far := score > 4).any():  # where probabilities near one would lose their digits
             value[far] = self.upper(ndtr(-score[far].clip(max=30)))
         return value
+
+    def quantile(self, level: Array) -> Array:
+        from scipy.special import ndtri
+
+        return self.value(ndtri(level)) if self.affine else np.asarray(self.lower(level), float)
 
     def score(self, value: float) -> float:
         from scipy.special import ndtri
@@ -123,6 +133,15 @@ class Inputs:
         columns = zip(self._marginals, scores.T, strict=True)
         return np.column_stack([marginal.value(score) for marginal, score in columns])
 
+    def from_unit(self, levels: Array) -> Array:
+        """The inputs (n, X) at independent uniform coordinates, between 0 and 1."""
+        from scipy.special import ndtri
+
+        if self._factor is not None:
+            return self.from_normal(ndtri(levels))
+        columns = zip(self._marginals, levels.T, strict=True)
+        return np.column_stack([marginal.quantile(level) for marginal, level in columns])
+
     def box(self) -> Array:
         """(2, X): each input's support, or its 0.1% and 99.9% points where that is endless."""
         ends = []
@@ -143,9 +162,9 @@ class Inputs:
         if method == "random":
             return self.from_normal(rng.normal(size=(n, len(self))))
         if method == "lhs":
-            return self.from_normal(normal_points(qmc.LatinHypercube(len(self), seed=rng), n))
-        points = normal_points(sobol_engine(len(self), rng), 1 << (n - 1).bit_length())
-        return self.from_normal(points[:n])
+            return self.from_unit(unit_points(qmc.LatinHypercube(len(self), seed=rng), n))
+        points = unit_points(sobol_engine(len(self), rng), 1 << (n - 1).bit_length())
+        return self.from_unit(points[:n])
 
     def in_order(self, names: Sequence[str]) -> "Inputs":
         if missing := [name for name in names if name not in (self.names or ())]:

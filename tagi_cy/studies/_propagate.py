@@ -102,7 +102,7 @@ def _sampled(
     products = np.zeros((len(centre), len(centre)))
 
     def sums(u: Array) -> Array:
-        y = study.mean(inputs.from_normal(u)) - centre
+        y = study.mean(inputs.from_unit(u)) - centre
         products[...] += y.T @ y
         return np.array([y.sum(axis=0), np.einsum("ij,ij->j", y, y)])
 
@@ -114,7 +114,7 @@ def _sampled(
 
     block = min(8192, 2**22 // (len(centre) + len(inputs)))
     averages, n = refine(
-        sums, len(inputs), seed, lambda a: error(a) <= tolerance, MOST_POINTS, block
+        sums, len(inputs), seed, lambda a: error(a) / tolerance, MOST_POINTS, block
     )
     if error(averages) > tolerance:
         study.note(f"{n:,} points reached an error of {error(averages):.1e}, not {tolerance:g}.")

@@ -4,11 +4,13 @@ from collections.abc import Callable
 
 import numpy as np
 
-from tagi_cy._points import normal_points, sobol_engine
+from tagi_cy._points import sobol_engine, unit_points
 from tagi_cy._types import Array
 
 REPLICATES = 8  # independent scramblings, whose scatter gives the error
 STUDENT = 2.36  # the 95% point for that many
+STAND_IN_COST = 0.25  # of the model's, at most
+Sums = Callable[[Array], Array]
 
 
 def error_of(estimates: Array) -> Array:
@@ -16,30 +18,54 @@ def error_of(estimates: Array) -> Array:
     return np.asarray(STUDENT * estimates.std(axis=0, ddof=1) / REPLICATES**0.5)
 
 
+class _Term:
+    """The replicates' averages of what `sums` adds up over a block of points."""
+
+    def __init__(self, sums: Sums, width: int, seed: list[int], block: int, least: int) -> None:
+        self.sums, self.block = sums, 1 << max(block, 1).bit_length() - 1
+        self.engines = [sobol_engine(width, [*seed, k]) for k in range(REPLICATES)]
+        self.n, self.totals = 0, np.zeros(1)
+        self.grow(least)
+
+    def grow(self, more: int) -> None:
+        size = min(more, self.block)
+        blocks = ((unit_points(e, size) for _ in range(more // size)) for e in self.engines)
+        self.totals = self.totals + np.array([sum(map(self.sums, each)) for each in blocks])
+        self.n += more
+        self.averages = self.totals / self.n
+
+
 def refine(
-    sums: Callable[[Array], Array],
+    sums: Sums,
     width: int,
     seed: int,
-    is_enough: Callable[[Array], bool],
+    excess: Callable[[Array], float],
     most: int,
     block: int = 8192,
     least: int = 256,
+    correction: Sums | None = None,
 ) -> tuple[Array, int]:
-    """Each replicate's averages and their number of points, which doubles up to `most`.
+    """Each replicate's averages and their number of points. That doubles until `excess`, their
+    error over the tolerance, is at most one, or would pass `most`.
 
-    `sums` adds up its quantities over a block of standard normal points (n, width).
+    `sums` adds up its quantities over a block of uniform points (n, width). If those are of a cheap
+    stand-in, `correction` adds up the model's less its own, and gets only the points that it needs.
     """
-    engines = [sobol_engine(width, [seed, k]) for k in range(REPLICATES)]
-    block = 1 << max(block, 1).bit_length() - 1
-    totals, n, more = np.zeros(1), 0, least
+    terms = {_Term(sums, width, [seed], block, least): 1.0}  # with the cost of a point
+    if correction is not None:
+        terms = dict.fromkeys(terms, STAND_IN_COST)
+        terms[_Term(correction, width, [seed, REPLICATES + 1], block, least)] = 1.0
     while True:
-        size = min(more, block)
-        totals = totals + np.array(
-            [sum(sums(normal_points(e, size)) for _ in range(more // size)) for e in engines]
-        )
-        n = more = n + more
-        if is_enough(totals / n) or 2 * n * REPLICATES > most:
-            return totals / n, n * REPLICATES
+        averages = np.sum([term.averages for term in terms], axis=0)
+        gains = {
+            term: excess(averages.mean(axis=0) + term.averages - term.averages.mean(axis=0)) ** 2
+            / (term.n * cost)
+            for term, cost in terms.items()
+        }
+        term = max(gains, key=gains.__getitem__)
+        if excess(averages) <= 1 or 2 * term.n * terms[term] * REPLICATES > most:
+            return averages, next(iter(terms)).n * REPLICATES
+        term.grow(term.n)
 
 
 def check_tolerance(tolerance: float) -> None:

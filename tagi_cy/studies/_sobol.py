@@ -9,7 +9,7 @@ import numpy as np
 
 from tagi_cy._model import Model
 from tagi_cy._network import Network
-from tagi_cy._points import normal_points, sobol_engine
+from tagi_cy._points import sobol_engine, unit_points
 from tagi_cy._runtime import serial_blas
 from tagi_cy._types import Array
 from tagi_cy.layers import Linear
@@ -61,7 +61,8 @@ class _ClosedForm:
 def _mixed_values(function: Function, points: Array) -> tuple[Array, Array, Array]:
     """f(A), f(B), and f of A with each column in turn from B, for the points (2, n, X)."""
     a, b = points
-    x = np.stack([a, b, *[a] * a.shape[1]])
+    x = np.empty((2 + a.shape[1], *a.shape))
+    x[:], x[1] = a, b
     for k in range(a.shape[1]):
         x[2 + k, :, k] = b[:, k]
     y = function(x.reshape(-1, a.shape[1])).reshape(len(x), len(a), -1)
@@ -119,38 +120,68 @@ class Indices:
 
     def _pair(self, u: Array) -> Array:
         """The points A and B (2, n, X), from the halves of u (n, 2 X)."""
-        scores = _halves(u)
-        return self._inputs.from_normal(np.vstack(list(scores))).reshape(scores.shape)
+        levels = _halves(u)
+        return self._inputs.from_unit(np.vstack(list(levels))).reshape(levels.shape)
+
+    def _stand_in(self) -> Function | None:
+        """The model's cheap form, if it is close enough to carry most of the sampling."""
+        if (rough := self._study.model.rough_mean()) is None:
+            return None
+        x = self._inputs.sample(256, "random")
+        mean = self._study.mean(x)
+        return rough if np.all(np.var(rough(x) - mean, axis=0) <= 0.02 * mean.var(axis=0)) else None
+
+    def _refine(
+        self,
+        estimator: Callable[[Function, Array], Array],
+        known: Array | None,
+        excess: Callable[[Array], float],
+        evaluations: int,
+    ) -> Array:
+        """The replicates' averages of an estimator that takes that many evaluations a point.
+        `known` is its exact average for the polynomial."""
+        chaos, rough, mean = self._chaos, self._rough, self._study.mean
+
+        def centred(function: Function) -> Function:
+            return lambda x: function(x) - self._centre
+
+        def sums(u: Array) -> Array:
+            total = estimator(centred(rough or mean), self._pair(u))
+            if chaos is None or known is None:
+                return total
+            return total + len(u) * known - estimator(chaos, _halves(u))
+
+        def correction(u: Array) -> Array:
+            assert rough is not None
+            points = self._pair(u)
+            return estimator(centred(mean), points) - estimator(centred(rough), points)
+
+        sizes = MOST_EVALUATIONS // evaluations, self._block, 64
+        with serial_blas:
+            width, more = 2 * len(self._inputs), correction if rough else None
+            return refine(sums, width, self._seed, excess, *sizes, more)[0]
 
     def _control(self) -> Chaos | None:
-        inputs, mean = self._inputs, self._study.mean
-        u = normal_points(sobol_engine(2 * len(inputs), [self._seed, REPLICATES]), POINTS)
+        inputs, mean = self._inputs, self._rough or self._study.mean
+        u = unit_points(sobol_engine(2 * len(inputs), [self._seed, REPLICATES]), POINTS)
         pilot = _pick_and_freeze(mean, self._pair(u[: min(32, self._block)]), self._centre)
         importance = np.max(pilot[-len(inputs) :] / (pilot[1] + 1e-300), axis=1)
         u = u[:, : len(inputs)]
-        chaos = Chaos(u, mean(inputs.from_normal(u)) - self._centre, importance)
+        chaos = Chaos(u, mean(inputs.from_unit(u)) - self._centre, importance)
         return chaos if chaos.weights.any() else None
 
     def _sample(self, tolerance: float) -> None:
+        self._tolerance, self._rough = tolerance, self._stand_in()
         chaos = self._chaos = self._control()
-        self._tolerance = tolerance
-        known = chaos.averages() if chaos else 0
-
-        def sums(u: Array) -> Array:
-            total = _pick_and_freeze(self._study.mean, self._pair(u), self._centre)
-            return total + len(u) * known - _pick_and_freeze(chaos, _halves(u)) if chaos else total
 
         def errors(averages: Array) -> Array:
             return error_of(np.array([_indices(each, self._centre) for each in averages]))
 
-        averages, _ = refine(
-            sums,
-            2 * len(self._inputs),
-            self._seed,
-            lambda averages: errors(averages).max() <= tolerance,
-            MOST_EVALUATIONS // (len(self._inputs) + 2),
-            self._block,
-            least=64,
+        averages = self._refine(
+            _pick_and_freeze,
+            chaos.averages() if chaos else None,
+            lambda averages: errors(averages).max() / tolerance,
+            len(self._inputs) + 2,
         )
         self._both, self._errors = _indices(averages.mean(axis=0), self._centre), errors(averages)
         self._variance = averages[:, 1].mean(axis=0) - averages[:, 0].mean(axis=0) ** 2
@@ -172,26 +203,20 @@ class Indices:
 
     def _sampled_second(self) -> Array:
         chaos, width = self._chaos, len(self._inputs)
-        known = chaos.pairs() if chaos else 0
 
-        def sums(u: Array) -> Array:
-            total = _interactions(self._study.mean, self._pair(u))
-            return total + len(u) * known - _interactions(chaos, _halves(u)) if chaos else total
-
-        def is_enough(averages: Array) -> bool:
+        def excess(averages: Array) -> float:
             errors = _shares(error_of(averages), self._variance, self._centre)
-            return bool(errors[~np.eye(width, dtype=bool)].max() <= self._tolerance)
+            return float(errors[~np.eye(width, dtype=bool)].max()) / self._tolerance
 
-        most = MOST_EVALUATIONS // (2 * width + 4)
-        with serial_blas:
-            averages, _ = refine(sums, 2 * width, self._seed, is_enough, most, self._block, 64)
+        known = chaos.pairs() if chaos else None
+        averages = self._refine(_interactions, known, excess, 2 * width + 4)
         return _shares(averages.mean(axis=0), self._variance, self._centre)
 
     @functools.cached_property
     def _intervals(self) -> list[Array]:
         """The model's part is the draws' indices less the mean's, at the same points."""
         size = 1 << min(self._block, 512).bit_length() - 1
-        points = self._pair(normal_points(sobol_engine(2 * len(self._inputs), self._seed), size))
+        points = self._pair(unit_points(sobol_engine(2 * len(self._inputs), self._seed), size))
         draws = (self._study.model.draw(self._seed + k) for k in range(DRAWS))
         centre, *others = (
             _indices(_pick_and_freeze(function, points, self._centre) / size, self._centre)

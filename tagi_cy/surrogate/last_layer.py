@@ -30,6 +30,9 @@ from tagi_cy.surrogate.posterior import (
 )
 from tagi_cy.surrogate.settings import Settings
 
+# Each costs a decomposition. More outputs weigh the rows by the mean of their learned patterns.
+MOST_PATTERNS = 64
+
 
 @dataclass(frozen=True)
 class Sums:
@@ -48,10 +51,12 @@ class Sums:
     @classmethod
     def of(cls, features: Features, data: Data, levels: Array, n_threads: int | None) -> "Sums":
         precision = data.precisions(levels)
+        if precision.shape[1] > MOST_PATTERNS and not data.known:
+            precision = np.exp(np.log(precision).mean(axis=1, keepdims=True))
         require_memory(
             32.0 * precision.shape[1] * features.size**2,
             "A posterior for each output's own pattern of noise",
-            "Give one noise_std a row, or heteroscedastic=False.",
+            "Give one noise_std a row.",
         )
 
         def add(slabs: list[slice]) -> Sums:

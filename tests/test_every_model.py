@@ -1,0 +1,215 @@
+"""What holds alike for every kind of model."""
+
+import copy
+import functools
+import gc
+import multiprocessing
+import pickle
+import signal
+import threading
+import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pandas as pd
+import pytest
+import threadpoolctl
+from support import FORMS, SAMPLED, assert_close, dense, small_sampled, toy_data
+
+import tagi_cy as tg
+
+SURROGATES = ["full", "last_layer", "diagonal"]
+KINDS = ["Network", *SURROGATES, *(kind.__name__ for kind in SAMPLED), "Classifier"]
+every_model = pytest.mark.parametrize("kind", KINDS)
+X, Y = toy_data(60)
+
+
+def untrained(kind, n_inputs=3, **options):
+    if kind in SURROGATES:
+        small = {"members": 2, "hidden": 5} if kind == "full" else {}
+        return tg.Surrogate(kind, iterations=3, **small, **options)
+    if kind in ("Network", "Classifier"):
+        net = dense([n_inputs, 19, 2], **options)
+        return net if kind == "Network" else tg.Classifier(net)
+    return small_sampled(getattr(tg, kind), n_inputs, **options)
+
+
+def fit(model, x=X, y=Y, epochs=2, **options):
+    if isinstance(model, tg.Surrogate):
+        return model.fit(x, y, **options)
+    y = np.argmax(np.asarray(y), axis=1) if isinstance(model, tg.Classifier) else y
+    return model.fit(x, y, epochs=epochs, batch_size=100, **options)
+
+
+def answer(model, x=X):
+    if isinstance(model, tg.Classifier):
+        return model.predict_proba(x)
+    p = model.predict(x)
+    return np.hstack([p.mean, p.std])
+
+
+@functools.cache
+def _trained(kind):
+    return fit(untrained(kind))
+
+
+def trained(kind):
+    return copy.deepcopy(_trained(kind))
+
+
+@every_model
+def test_a_row_does_not_depend_on_the_others(kind):
+    model, x = trained(kind), toy_data(6000)[0]
+    whole = answer(model, x)
+    for rows in slice(0, 1), slice(17, 90), slice(5990, None), slice(3, 1500):
+        assert_close(answer(model, x[rows]), whole[rows], 1e-11)
+    assert answer(model, x[:0]).shape == whole[:0].shape
+
+
+@every_model
+def test_memory_stays_flat_and_many_rows_need_little(kind):
+    model, x = trained(kind), np.broadcast_to(X[0], (150_000, 3))
+    predict = getattr(model, "predict_proba", model.predict)
+
+    def held_after(calls):
+        for call in range(calls):
+            predict(x[: 1 + call * 7 % 100])
+        gc.collect()
+        return tracemalloc.get_traced_memory()[0]
+
+    tracemalloc.start()
+    early, late, _results = held_after(100), held_after(500), predict(x)
+    kept, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert late - early < 20_000
+    assert peak - kept < 30e6
+
+
+def fresh_answer(kind, n_threads):
+    x, y = toy_data(300, 3 if kind == "full" else 600)
+    return answer(fit(untrained(kind, x.shape[1], n_threads=n_threads), x, y), np.tile(x, (9, 1)))
+
+
+def go_on(model):
+    return answer(model.update(X[:5] + 0.1, Y[:5]) if hasattr(model, "update") else fit(model))
+
+
+@pytest.fixture(scope="module")
+def spawned():
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        yield lambda function, *arguments: pool.apply_async(function, arguments).get(timeout=120)
+
+
+@every_model
+def test_threads_and_processes_change_no_bit(kind, spawned):
+    state = repr(np.random.get_state())  # noqa: NPY002
+    expected = spawned(fresh_answer, kind, 1)
+    for n_threads in 2, 7, 64:
+        np.testing.assert_array_equal(fresh_answer(kind, n_threads), expected)
+    assert repr(np.random.get_state()) == state  # noqa: NPY002
+
+
+@every_model
+def test_every_form_of_table_gives_the_same_and_is_left_alone(kind, tmp_path):
+    x, y = np.rint(3 * X), np.rint(3 * Y)
+    expected = answer(fit(untrained(kind), x, y), x)
+    for form in FORMS.values():
+        given = form(x.copy(), tmp_path), form(y.copy(), tmp_path)
+        assert_close(answer(fit(untrained(kind), *given), given[0]), expected, 1e-6)
+        np.testing.assert_array_equal(np.hstack(given).astype(float), np.hstack([x, y]))
+
+
+@every_model
+def test_a_bad_number_is_located_or_skipped(kind):
+    model, bad = trained(kind), X.copy()
+    before, bad[7, 1] = answer(model), np.nan
+    for call in fit, answer:
+        with pytest.raises(ValueError, match="NaN at row 7, column 1"):
+            call(model, bad)
+    np.testing.assert_array_equal(answer(model), before)
+    fit(model, bad, skip_failed=True)
+    assert getattr(model, "network", model).n_skipped == 1
+    assert np.isfinite(answer(model)).all()
+
+
+@every_model
+@pytest.mark.parametrize("long_call", ["fit", "predict"])
+def test_ctrl_c_leaves_a_usable_model(kind, long_call):
+    model = trained(kind)
+    if kind in SURROGATES and long_call == "fit":
+        model = tg.Surrogate(kind, iterations=10**9)
+    timer = threading.Timer(0.05, signal.raise_signal, [signal.SIGINT])
+    with pytest.raises(KeyboardInterrupt):
+        timer.start()
+        while long_call == "predict":
+            answer(model, np.broadcast_to(X[0], (3_000_000, 3)))
+        fit(model, epochs=10**9)
+    if "not fitted" not in repr(model):
+        assert np.isfinite(go_on(model)).all()
+    assert ("not fitted" in repr(model)) == (kind in SURROGATES and long_call == "fit")
+
+
+@every_model
+def test_columns_are_matched_by_name(kind):
+    frame = pd.DataFrame(X, columns=list("abc"))
+    model = fit(untrained(kind), frame)
+    np.testing.assert_array_equal(answer(model, frame.assign(d=1)[list("cdab")]), answer(model))
+    with pytest.raises(ValueError, match="lacks the column 'b'"):
+        answer(model, frame[["a", "c"]])
+
+
+@pytest.mark.parametrize("kind", ["Network", *SURROGATES, "VariationalNetwork"])
+def test_covariances_are_checked_and_may_be_singular(kind):
+    model, mean = trained(kind), X[:2]
+    for problem, given in {
+        "not negative": {"std": [1, -1, 1]},
+        "symmetric": {"cov": np.eye(3) + np.eye(3, k=1) / 2},
+        "semi-definite": {"cov": 2 - np.eye(3)},
+    }.items():
+        with pytest.raises(ValueError, match=problem):
+            model.propagate(mean, **given)
+    assert np.all(model.propagate(mean, np.ones((3, 3))).std > 0)
+    p = model.predict(mean, None) if kind == "VariationalNetwork" else model.predict(mean)
+    assert_close(model.propagate(mean, std=0).mean, p.mean, 1e-9)
+    assert_close(model.propagate(mean, std=0).var, p.epistemic_var, 1e-9)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+@every_model
+def test_every_kind_of_copy_goes_on_identically(kind, tmp_path, spawned):
+    model = fit(untrained(kind))
+    model.save(tmp_path / "model.tagi")
+    twins = tg.load(tmp_path / "model.tagi"), pickle.loads(pickle.dumps(model)), trained(kind)
+    assert {repr(twin) for twin in twins} == {repr(model)}
+    np.testing.assert_array_equal([answer(twin) for twin in twins], [answer(model)] * 3)
+    results = [*map(go_on, twins), spawned(go_on, model)]
+    if "fork" in multiprocessing.get_all_start_methods():
+        with multiprocessing.get_context("fork").Pool(1) as pool:
+            results.append(pool.apply_async(go_on, [model]).get(timeout=60))
+    np.testing.assert_array_equal(results, [go_on(model)] * len(results))
+
+
+@every_model
+def test_a_damaged_file_is_refused_or_unchanged(kind, tmp_path):
+    model, path, rng = trained(kind), tmp_path / "model.tagi", np.random.default_rng(0)
+    model.save(path)
+    content, refusals = path.read_bytes(), 0
+    for at in rng.integers(len(content), size=20):
+        for damaged in content[:at], content[:at] + bytes([content[at] ^ 4]) + content[at + 1 :]:
+            path.write_bytes(damaged)
+            try:
+                np.testing.assert_array_equal(answer(tg.load(path)), answer(model))
+            except ValueError as error:
+                refusals += "truncated or damaged" in str(error)
+    assert refusals > 25
+
+
+@every_model
+def test_threads_may_share_it_and_the_hosts_state_survives(kind):
+    model, x, limits = trained(kind), np.tile(X, (50, 1)), threadpoolctl.threadpool_info()
+    expected = answer(model, x)
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(lambda _: answer(model, x), range(8)))
+    np.testing.assert_array_equal(results, [expected] * 8)
+    assert threadpoolctl.threadpool_info() == limits
+    assert np.float64(1e-300) * np.float64(1e-20) > 0  # denormals are not flushed
