@@ -101,6 +101,15 @@ def test_a_surrogate(posterior, heteroscedastic, tmp_path):
         compiled("propagate", [x[0], cov], size, (size, size), (3, size), status=2)
 
 
+def test_a_surrogate_with_a_plane_and_known_noise(tmp_path):
+    x, y = toy_data(150, 9, 2, noise=0.001)
+    y[:, 0] += 5 * x[:, 0]
+    model = tg.Surrogate("last_layer", iterations=15).fit(x, y, 0.001)
+    assert model._fitted.posterior.plane.taken.tolist() == [1, 0]
+    assert model._fitted.calibration.flat.all()
+    check(model, x, tmp_path)
+
+
 def test_a_surrogates_fixed_points_agree_with_the_study():
     x, y = runs(80)
     model, cov = tg.Surrogate(iterations=30).fit(x, y), np.diag(x.var(axis=0)) / 9

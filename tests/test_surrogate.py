@@ -149,8 +149,36 @@ def test_many_outputs_of_varying_noise_share_one_decomposition():
     y += 0.1 * np.exp(0.5 * x[:, np.arange(80) % 2]) * rng.normal(size=y.shape)
     model = tg.Surrogate("last_layer", iterations=5).fit(x[:2600], y[:2600])
     assert model.heteroscedastic
-    assert len(model._fitted.posterior.bases) == 1
+    assert len(model._fitted.posterior.output.bases) == 1
     assert 0.93 < model.validate(x[2600:], y[2600:]).coverage.mean() < 0.97
+
+
+@pytest.mark.parametrize("noise_std", [None, 0.01])
+def test_many_inputs_do_as_well_as_least_squares_and_go_on_learning(noise_std):
+    rng = np.random.default_rng(0)
+    x, slopes = rng.normal(size=(3000, 120)), rng.normal(size=(120, 2)) / 11
+    truth = x @ slopes + [0, 5] + [0, 0.5] * np.sin(3 * x[:, :1])
+    y, model = truth + 0.01 * rng.normal(size=truth.shape), tg.Surrogate(iterations=20)
+
+    def error(mean):
+        return np.sqrt(np.mean((mean - truth[2000:]) ** 2, axis=0))
+
+    for n, learn in (300, model.fit), (2000, model.update):
+        first, design = 0 if n == 300 else 300, np.column_stack([x, np.ones(3000)])
+        learn(x[first:n], y[first:n], noise_std)
+        plane = design[2000:] @ np.linalg.lstsq(design[:n], y[:n], rcond=None)[0]
+        assert np.all(error(model.predict_mean(x[2000:])) < 1.3 * error(plane))
+        assert np.all(model.validate(x[2000:], y[2000:]).coverage > 0.9)
+    assert_close(model.layerwise().network.predict(x).mean, model.predict_mean(x), 1e-9)
+    assert_close(model.jacobian(x[:3]), model.layerwise().network.jacobian(x[:3]), 1e-9)
+
+
+@every_posterior
+def test_exact_runs_declared_so_are_calibrated_and_drawn_alike(posterior):
+    model = tg.Surrogate(posterior, iterations=40).fit(*runs(400), noise_std=0)
+    assert 0.88 < model.validate(*TEST).coverage < 0.995
+    draws = [model.draw(seed)(TEST[0][:4]) for seed in range(400)]
+    np.testing.assert_allclose(np.std(draws, axis=0), model.predict(TEST[0][:4]).std, rtol=0.15)
 
 
 def test_doubled_runs_are_fitted_and_calibrated_again():

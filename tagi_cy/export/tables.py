@@ -21,8 +21,10 @@ MOST_NUMBERS = 20_000_000
 NO_NET = "{0, 0, 0, 0, NULL, 0}"
 # The fields of the template's Model, in order, as they are when unused.
 FIELDS = {
-    **dict.fromkeys(("x_centre", "x_inverse", "y_centre", "y_scale", "epistemic", "noise"), "NULL"),
+    **dict.fromkeys(("x_centre", "x_inverse", "y_centre", "y_scale"), "NULL"),
+    **dict.fromkeys(("epistemic", "flat", "noise"), "NULL"),
     **{"net": NO_NET, "noise_head": "NULL", "n_bases": "0", "bases": "NULL", "variances": "NULL"},
+    "plane": "NULL",
     **{"n_members": "0", "members": "NULL"},
     **{"shape": NO_NET, "shape_slopes": "NULL", "shape_means": "NULL"},
     **{"n_pairs": "0", "n_doubt_points": "0", "points": "NULL"},
@@ -117,7 +119,7 @@ class Tables:
                 )
         x, y = np.ones(network.n_inputs), np.ones(network.n_outputs)
         self._set(x_centre=0 * x, x_inverse=x, y_centre=0 * y, y_scale=y, epistemic=y)
-        self._set(noise=network._noise[:, 0])
+        self._set(flat=0 * y, noise=network._noise[:, 0])
         self.fields["net"] = self._whole(network)
         if (head := network._head) is not None:
             self.fields["noise_head"] = self._declare("Layer", self._layer(head, head.n_inputs))
@@ -127,7 +129,7 @@ class Tables:
         posterior, calibration = fitted.posterior, fitted.calibration
         self._set(x_centre=fitted.inputs.centre, x_inverse=fitted.inputs.inverse)
         self._set(y_centre=fitted.outputs.centre, y_scale=fitted.outputs.scale)
-        self._set(epistemic=calibration.epistemic, noise=calibration.noise)
+        self._set(epistemic=calibration.epistemic, flat=calibration.flat, noise=calibration.noise)
         if (shape := calibration.shape) is not None:
             self.fields["shape"] = self._whole(shape.network)
             self._set(shape_slopes=shape.slopes, shape_means=shape.means)
@@ -137,9 +139,12 @@ class Tables:
         if isinstance(posterior, DiagonalPosterior):
             self.fields["net"] = self._whole(posterior.network)
         elif isinstance(posterior, LastLayerPosterior):
-            self.fields["net"] = self._fixed(posterior.layerwise().stack, activation)
-            self.fields["n_bases"], self.extra = len(posterior.bases), 2 * posterior.features.size
-            self._set(bases=posterior.bases, variances=posterior.variances)
+            bases, variances, _ = posterior.output
+            self.fields["net"] = self._fixed(posterior.stack, activation)
+            self.fields["n_bases"], self.extra = len(bases), 2 * posterior.features.size
+            self._set(bases=bases, variances=variances)
+            if posterior.plane is not None:
+                self._set(plane=posterior.plane.matrix)
         else:
             assert isinstance(posterior, FullPosterior)
             self._members(posterior, activation)

@@ -97,8 +97,8 @@ class Fitted:
 
     def moments(self, rows: Array) -> tuple[Array, Array, Array]:
         (mean, var), units = self.posterior.moments(rows), self.outputs.scale**2
-        epistemic, noise = self.calibration.epistemic, self.calibration.noise_at(rows)
-        return self.outputs.restore(mean), var * (epistemic * units), noise * units
+        var = var * (self.calibration.epistemic * units) + self.calibration.flat * units
+        return self.outputs.restore(mean), var, self.calibration.noise_at(rows) * units
 
     def jacobian(self, rows: Array) -> tuple[Array]:
         return (self.posterior.jacobian(rows) * np.outer(self.outputs.scale, self.inputs.inverse),)
@@ -115,10 +115,11 @@ class Fitted:
     def draw(self, rng: np.random.Generator) -> RowFunction:
         with serial_blas:
             draw, size = self.posterior.draw(rng), np.sqrt(self.calibration.epistemic)
+        shift = rng.normal(0, np.sqrt(self.calibration.flat))
 
         def values(rows: Array) -> tuple[Array]:
             mean, deviation = draw(rows)
-            return (self.outputs.restore(mean + size * deviation),)
+            return (self.outputs.restore(mean + size * deviation + shift),)
 
         return values
 

@@ -28,22 +28,37 @@ def fixed_network(stack: Stack, activation: Activation) -> Network:
     return network
 
 
-def side_by_side(stacks: Sequence[Stack], activation: Activation) -> Stack:
-    """Networks of one output each, with separate inputs. Shallower ones pass theirs on, through
-    the straight part of the activation."""
+def _deepened(stack: Stack, depth: int, activation: Activation) -> Stack:
+    """Its outputs are passed on through the straight part of the activation."""
     point, size = activation.straight_part
     table = kernel_table(np.dtype(np.float64))
     (value,), (slope,) = activation.operation(0).evaluate(table, np.array([point]))
-    depth, padded = max(map(len, stacks)), []
-    for *layers, last in stacks:
-        while len(layers) + 1 < depth:
-            layers.append(np.vstack([size * last[:-1], size * last[-1] + point]))
-            last = np.array([[1.0], [-value]]) / (size * slope)
-        padded.append([*layers, last])
+    *layers, last = stack
+    while len(layers) + 1 < depth:
+        layers.append(np.vstack([size * last[:-1], size * last[-1] + point]))
+        last = np.vstack([np.eye(last.shape[1]), np.full(last.shape[1], -value)]) / (size * slope)
+    return [*layers, last]
+
+
+def side_by_side(stacks: Sequence[Stack], activation: Activation) -> Stack:
+    """Networks with separate inputs and outputs, as one."""
+    depth = max(map(len, stacks))
     return [
         np.vstack([block_diag(*(m[:-1] for m in level)), np.concatenate([m[-1] for m in level])])
-        for level in zip(*padded, strict=True)
+        for level in zip(*(_deepened(stack, depth, activation) for stack in stacks), strict=True)
     ]
+
+
+def with_plane(stack: Stack, plane: Array, activation: Activation) -> Stack:
+    """The sum of a network and of one dense layer on the same inputs, which takes as many more
+    units as it has inputs or outputs, whichever are fewer."""
+    n_inputs, n_outputs = len(plane) - 1, plane.shape[1]
+    basis, onward = np.linalg.qr(plane[:-1])
+    both = side_by_side([stack, [np.vstack([basis, np.zeros(len(onward))])]], activation)
+    first, *middle, last = both
+    last = last[:, :n_outputs] + last[:, n_outputs:] @ onward
+    last[-1] += plane[-1]
+    return [np.vstack([first[:n_inputs] + first[n_inputs:-1], first[-1]]), *middle, last]
 
 
 def between(before: tuple[Array, Array], stack: Stack, after: tuple[Array, Array]) -> Stack:

@@ -1,0 +1,118 @@
+"""A linear regression on the inputs, beside the last-layer posterior's network.
+
+With many inputs and few rows, a network learns even a plane badly. Where the plane explains nearly
+all of an output, the network is given only the rest to learn. Either way, held-out rows then say
+how far to move from the plane's prediction towards the network's.
+"""
+
+import functools
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from tagi_cy import _validation as check
+from tagi_cy._limits import empty_table
+from tagi_cy._types import Array, State
+from tagi_cy.surrogate.posterior import TINY, Data, HeldOut, Job
+from tagi_cy.surrogate.regression import Regression, Sums, pooled, regress
+
+MOST_INPUTS = 2048  # past this, its rows · inputs² would outweigh the training
+NEARLY_ALL = 0.9  # of the variance
+
+
+def _with_constant(x: Array) -> Array:
+    return np.column_stack([x, np.ones(len(x))])
+
+
+def _sums(data: Data, levels: Array, job: Job) -> Sums:
+    return Sums.of(_with_constant, data.x.shape[1] + 1, data, pooled(data.precisions(levels)), job)
+
+
+@dataclass(frozen=True)
+class Plane:
+    """The network learns (y − taken · plane)/unit. Each of the last four is (Y,)."""
+
+    sums: Sums
+    weights: Array  # (Y, X + 1)
+    taken: Array  # 0 or 1
+    unit: Array
+    trust: Array  # in the network, from 0 to 1
+    doubt: Array  # the factor on the network's variance
+
+    @functools.cached_property
+    def matrix(self) -> Array:
+        """(X + 1, Y): what a prediction has of the plane, with the constant last."""
+        return np.asarray(self.weights.T * (1 - self.trust * (1 - self.taken)))
+
+    def __call__(self, x: Array) -> Array:
+        return np.asarray(x @ self.matrix[:-1] + self.matrix[-1])
+
+    def rest(self, data: Data) -> Data:
+        """What the network is to learn."""
+        if not self.taken.any():
+            return data
+        y = empty_table(*data.y.shape)
+        for rows in check.slabs(len(y), data.x.shape[1] + y.shape[1]):
+            plane = _with_constant(data.x[rows]) @ self.weights.T
+            y[rows] = (data.y[rows] - self.taken * plane) / self.unit
+        noise = data.noise / self.unit**2 if data.known and data.noise is not None else data.noise
+        return replace(data, y=y, noise=noise)
+
+    def updated(self, data: Data, levels: Array, job: Job) -> "Plane":
+        sums = self.sums + _sums(data, levels, job)
+        return replace(self, sums=sums, weights=regress(sums, data.known * levels, None)[0].weights)
+
+    def state(self) -> State:
+        return {name: getattr(self, name) for name in self.__dataclass_fields__} | {
+            "sums": vars(self.sums)
+        }
+
+    @classmethod
+    def from_state(cls, state: State) -> "Plane":
+        return cls(**state | {"sums": Sums(**state["sums"])})
+
+
+@dataclass(frozen=True)
+class PlaneFit:
+    """A plane before it has met the network."""
+
+    plane: Plane
+    regression: Regression
+    noise: Array
+    levels: Array
+
+    @classmethod
+    def of(cls, data: Data, levels: Array, job: Job) -> "PlaneFit":
+        sums = _sums(data, levels, job)
+        regression, noise = regress(sums, data.known * levels, None)
+        # A new row's squared error, over the output's: the noise, and the doubt about the weights.
+        error = noise + regression.variances.sum(axis=1) * sums.gram[0, -1, -1] / sums.n
+        left = job.shards.first(error / (sums.square / sums.n + TINY))
+        taken, ones = (left < 1 - NEARLY_ALL) * (sums.square > 0), np.ones(len(noise))
+        unit = np.where(taken, np.sqrt(left.clip(TINY)), 1)
+        return cls(
+            Plane(sums, regression.weights, 1.0 * taken, unit, ones, ones),
+            regression,
+            noise,
+            levels,
+        )
+
+    def _left_out(self, rows: Data) -> tuple[Array, Array]:
+        """The mean and variance at rows that the plane has seen, had it not."""
+        phi, precision = _with_constant(rows.x), pooled(rows.precisions(self.levels))
+        var = self.regression.variance(phi)
+        remaining = np.maximum(1 - var * precision / self.noise, 1e-6)
+        return rows.y - (rows.y - phi @ self.plane.weights.T) / remaining, var / remaining
+
+    def blend(self, data: Data, held: HeldOut, job: Job) -> tuple[Plane, HeldOut]:
+        """From the network's held-out predictions of the rest, the plane and those of both."""
+        rows, plane, total = data[held.rows], self.plane, job.shards.total
+        (mean, var), weights = self._left_out(rows), rows.precisions(self.levels)
+        move = plane.unit * held.mean - (1 - plane.taken) * mean
+        trust = total(np.sum(weights * move * (rows.y - mean), axis=0))
+        trust = (trust / (total(np.sum(weights * move**2, axis=0)) + 1e-300)).clip(0, 1)
+        own, planes = total(held.var.sum(axis=0)) + 1e-300, total(var.sum(axis=0))
+        doubt = (trust * plane.unit) ** 2 + (1 - trust * (1 - plane.taken)) ** 2 * planes / own
+        noise = trust * plane.unit**2 * held.noise + (1 - trust) * self.noise
+        both = HeldOut(held.rows, mean + trust * move, doubt * held.var, noise)
+        return replace(plane, trust=trust, doubt=doubt), both
