@@ -121,8 +121,7 @@ def torch_accuracy(data: Data, epochs: int) -> list[float]:
 
 
 def learn_padded(method: str, name: str, data: Data, epochs: int) -> list[float]:
-    """CIFAR's networks on 512 padded images: their accuracy on those before and after.
-    Batches are of 32, but of 8 for TAGI's ResNet, which 32 do not get going in so few steps."""
+    """CIFAR's networks on 512 padded images: their accuracy on those before and after."""
     x = np.pad(data[0][:512], [(0, 0), (0, 0), (2, 2), (2, 2)], "edge").repeat(3, axis=1)
     net, labels = build(method, name), data[1][:512]
     targets, noise_std = 2.0 * np.eye(10)[labels] - 1, 0.2
@@ -133,7 +132,7 @@ def learn_padded(method: str, name: str, data: Data, epochs: int) -> list[float]
         p = net.predict(x) if method == "Network" else net.predict(x, 1)
         return float(np.mean(p.mean.argmax(axis=1) == labels))
 
-    before, batch = accuracy(), 8 if (method, name) == ("Network", "cifar-resnet18") else 32
+    before, batch = accuracy(), 32
     seconds = timed(lambda: net.fit(x, targets, noise_std, epochs, batch, progress=False))[1]
     return [before, accuracy(), seconds * batch / (512 * epochs)]
 

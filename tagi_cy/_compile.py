@@ -12,7 +12,7 @@ from tagi_cy._limits import require_memory
 from tagi_cy._runtime import kernel_table
 from tagi_cy._types import RULES, Array
 from tagi_cy._validation import one_of, whole_number
-from tagi_cy.layers import Activation, Flatten, Layer, Linear
+from tagi_cy.layers import Activation, AvgPool2d, Flatten, Layer, Linear
 from tagi_cy.layers._base import MAX_WIDTH, Builder, Shape, assign, shape_after, walk
 from tagi_cy.layers._image import transpose
 
@@ -73,6 +73,18 @@ def noise_head(layers: Sequence[Layer]) -> Linear:
     return head
 
 
+def _heads_on_averages(layers: Sequence[Layer], shape: Shape) -> set[int]:
+    """The ids of the dense layers that take the average of whole images."""
+    heads, averaged = set(), False
+    for layer in layers:
+        if averaged and isinstance(layer, Linear):
+            heads.add(id(layer))
+        shape = layer.output_shape(shape)
+        if not isinstance(layer, Flatten):
+            averaged = isinstance(layer, AvgPool2d) and shape[1:] == (1, 1)
+    return heads
+
+
 def compile_plan(
     layers: Sequence[Layer],
     shape: Shape,
@@ -96,12 +108,18 @@ def compile_plan(
     if not builder.operations:
         raise ValueError("The network has no layer that does anything.")
     plan = Plan(kernel_table(dtype), math.prod(shape), builder.operations, output, n_planes)
+    heads = set() if builder.sampled else _heads_on_averages(layers, shape)
     values: dict[int, dict[str, Any]] = {}
     for index, layer in enumerate(everything):
         values[id(layer)] = dict(layer.arrays)
         if len(layer.arrays) < 2 * len(layer.shapes()):
             rng = np.random.default_rng([seed, index])
-            values[id(layer)] = layer.prior(rng, builder.sampled) | layer.arrays
+            prior = layer.prior(rng, builder.sampled)
+            # Such averages hardly differ between images. Under the usual variances that one
+            # direction would dominate each batch, and TAGI's damping would hold all others back.
+            for key in ("weight_var", "bias_var") if id(layer) in heads else ():
+                prior[key] /= layer.shapes()["weight"][1]
+            values[id(layer)] = prior | layer.arrays
     for layer, group, operation, name, first in builder.bindings:
         offset, strides = operation.layout()[name]
         for key, vector in (f"{group}_mean", plan.mean), (f"{group}_var", plan.var):

@@ -177,6 +177,14 @@ def test_a_shape_mistake_names_its_layer(layers, message):
         tg.Network(layers, input_shape=(2, 6, 5))
 
 
+def test_a_layer_on_whole_images_averages_starts_with_less_variance():
+    def head(pool):
+        layers = [tg.Conv2d(1, 2 * pool**2, 1), tg.AvgPool2d(pool), tg.Flatten()]
+        return tg.Network([*layers, tg.Linear(32, 3)], input_shape=(1, 4, 4)).layers[-1]
+
+    assert_close(32 * head(4).weight_var, head(2).weight_var, 1e-12)
+
+
 def test_images_of_another_shape_are_refused():
     net, x = build("strided")
     with pytest.raises(ValueError, match=r"must have the shape \(rows, 2, 7, 6\)"):
