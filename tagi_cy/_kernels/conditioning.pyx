@@ -109,7 +109,7 @@ cdef class Conditioning(Learner):
         cdef Panel* panel = &self.plan.panels[index]
         p.kernels.measure(
             panel.size // p.kernels.itemsize, p.var + panel.offset, p.gradient + panel.offset,
-            p.curvature + panel.offset, <StepSize*>driver.scratch + index,
+            p.curvature + panel.offset, driver.batch.total == 1, <StepSize*>driver.scratch + index,
         )
 
     cdef bint choose_damping(self, Driver* driver, const double* evidence) noexcept nogil:
@@ -129,14 +129,13 @@ cdef class Conditioning(Learner):
         One row that halves no variance gets the published update unchanged.
         """
         cdef StepSize* sizes = <StepSize*>driver.scratch
-        cdef double length = 0, shrink = 0, explained = 0, total = 0
+        cdef double length = 0, shrink = 0, explained = 0
         cdef Py_ssize_t width = self.plan.n_outputs, i
         for i in range(width):
             explained += evidence[EXPLAINED * width + i]
             length += evidence[RESISTED * width + i]
         for i in range(self.plan.n_panels):
             length += sizes[i].length
-            total += sizes[i].shrink
             shrink = max(shrink, sizes[i].shrink)
         self.damping = 1
         if length > explained:
@@ -146,7 +145,7 @@ cdef class Conditioning(Learner):
             shrink <= 0.5 and hidden_units_are_mild(self.plan, driver)
         ):
             self.damping = self.trust = 1
-        return isfinite(total + length + explained)
+        return isfinite(length + explained)
 
     cdef bint apply(self, Driver* driver, const double* sums) noexcept nogil:
         cdef Py_ssize_t width = self.plan.n_outputs, j

@@ -1,8 +1,8 @@
 """The sampled networks' learner: a loss, backpropagation through the draws, and Adam.
 
 With gains for derivatives, TAGI's backward sweep is backpropagation, and its innovations are the
-derivatives of minus the loss. The workspace's vectors are each pass's gradient, their weighted
-sum, and then each pass's weights and extra vector.
+derivatives of minus the loss. The workspace's vectors are each pass's gradient, and then
+each pass's weights and extra vector.
 """
 
 cimport cython
@@ -15,7 +15,9 @@ from tagi_cy._kernels.arrays cimport Table, read, slot_table, write
 from tagi_cy._kernels.operations cimport Panel
 from tagi_cy._kernels.product cimport multiply
 from tagi_cy._kernels.state cimport Pass, Slot, nothing
-from tagi_cy._kernels.table cimport AdamStep, Matrix, address, corner, matrix, subkey, transposed
+from tagi_cy._kernels.table cimport (
+    ROW_BYTES, AdamStep, Matrix, address, corner, matrix, round_up, subkey, transposed,
+)
 from tagi_cy._kernels.team cimport finish
 from tagi_cy._kernels.train cimport Driver, Learner
 from tagi_cy._kernels.weights cimport FIXED, GAUSSIAN, MOST_PLANES, Weights
@@ -29,6 +31,7 @@ cdef enum Loss:
 
 cdef enum:
     PIECE = 4096  # bytes of a vector that stay in the cache between a sum and Adam's use of it
+    PLANE_GROUP = 4  # whose sums share one reading of the passes' gradients
 
 cdef struct Tally:
     # One output's sums over a batch; v is a row's predicted variance and w the noise's share of it.
@@ -77,7 +80,7 @@ cdef class Descent(Learner):
         self.rate, self.decay, self.perturbation = rate, decay, perturbation
         self.seed = subkey(~seed, member)
         self.n_passes, self.n_summed, self.copies = passes, passes, copies
-        self.n_vectors = passes + 1 + (0 if weights.kind == FIXED else 2 * passes)
+        self.n_vectors = passes + (0 if weights.kind == FIXED else 2 * passes)
         self.drawn_together = min(self.plan.n_outputs, MOST_PLANES // weights.n_planes)
         self.n_sums = self.plan.n_outputs * sizeof(Tally) // 8
 
@@ -89,7 +92,7 @@ cdef class Descent(Learner):
         return matrix(<char*>driver.scratch, 8 * MOST_PLANES, self.plan.kernels.itemsize)
 
     cdef inline char* realised(self, Driver* driver, int extra, int index) noexcept nogil:
-        return driver.vectors + ((1 + extra) * self.n_passes + 1 + index) * self.plan.size
+        return driver.vectors + ((1 + extra) * self.n_passes + index) * self.plan.size
 
     cdef void realise(self, Driver* driver, Py_ssize_t panel) noexcept nogil:
         self.weights.realise(
@@ -227,40 +230,47 @@ cdef class Descent(Learner):
             outputs.cells = corner(outputs.cells, self.copies, 0)
             innovations.cells = corner(innovations.cells, self.copies, 0)
 
-    cdef char* plane_gradient(
-        self, Driver* driver, Py_ssize_t plane, Py_ssize_t at, Py_ssize_t n, char* out
+    cdef char* plane_gradients(
+        self, Driver* driver, Py_ssize_t first, Py_ssize_t count, Py_ssize_t at, Py_ssize_t n,
+        char* out,
     ) noexcept nogil:
-        """The chain rule from each pass's weights to a plane, summed over the passes."""
+        """The chain rule from each pass's weights to those planes, summed over the passes. They
+        lie a PIECE apart."""
         cdef Py_ssize_t size = self.plan.size, itemsize = self.plan.kernels.itemsize
+        cdef bint has_stds = self.weights.kind == GAUSSIAN
         cdef int k
         if self.n_passes == self.weights.n_planes == 1:
             return driver.vectors + at
-        if plane == 1 and self.weights.kind == GAUSSIAN:
-            for k in range(self.n_passes):
-                self.plan.kernels.scale(n, self.realised(driver, 1, k) + at, 1,
-                                        driver.vectors + k * size + at, out, k > 0)
-        else:
-            multiply(self.plan.kernels, 1, n, self.n_passes,
-                     transposed(corner(self.indices(driver), 0, plane)),
-                     matrix(driver.vectors + at, size, itemsize), matrix(out, 0, itemsize),
-                     nothing())
+        multiply(self.plan.kernels, 1 if has_stds else count, n, self.n_passes,
+                 transposed(corner(self.indices(driver), 0, first)),
+                 matrix(driver.vectors + at, size, itemsize), matrix(out, PIECE, itemsize),
+                 nothing())
+        for k in range(self.n_passes if has_stds else 0):
+            self.plan.kernels.scale(n, self.realised(driver, 1, k) + at, 1,
+                                    driver.vectors + k * size + at, out + PIECE, k > 0)
         return out
 
     cdef void descend(self, Driver* driver, Py_ssize_t index) noexcept nogil:
         cdef Panel* panel = &self.plan.panels[index]
         cdef Py_ssize_t size = self.plan.size, n_planes = self.weights.n_planes, plane, n, here
         cdef Py_ssize_t at = panel.offset, end = at + panel.size
-        cdef char* piece = driver.vectors + self.n_passes * size + panel.offset
+        cdef char room[PLANE_GROUP * PIECE + ROW_BYTES]
+        cdef char* gradients = NULL
         cdef AdamStep step = self.adam
         while at < end:
             n = min(<Py_ssize_t>PIECE, end - at) // self.plan.kernels.itemsize
             for plane in range(n_planes):
+                if plane % PLANE_GROUP == 0:
+                    gradients = self.plane_gradients(
+                        driver, plane, min(<Py_ssize_t>PLANE_GROUP, n_planes - plane), at, n,
+                        <char*>round_up(<Py_ssize_t>&room[0], ROW_BYTES),
+                    )
                 here = plane * size + at
                 step.log_stds = plane == 1 and self.weights.kind == GAUSSIAN
                 self.plan.kernels.adam(
                     n, self.weights.planes + here, self.moments + here,
-                    self.moments + n_planes * size + here,
-                    self.plane_gradient(driver, plane, at, n, piece), self.precision + at, &step,
+                    self.moments + n_planes * size + here, gradients + plane % PLANE_GROUP * PIECE,
+                    self.precision + at, &step,
                 )
             at += PIECE
 

@@ -167,6 +167,7 @@ def sample(
     job.shared = plan.first_random if slopes is None else 0
     job.copies = 1
     cdef Py_ssize_t rows = max(block_rows(plan, job.n * job.count), 1), i
+    rows = max(rows, min(job.n, 128, (1 << 16) // plan.row_bytes))  # there are no variances
     if weights.kind == FIXED and weights.prior == NULL and job.n_members == 1:
         rows = max(rows, min(256, job.n * job.count, (1 << 20) // plan.row_bytes))
         # Groups of equal size, and as large as may be: they share the first operations.

@@ -91,7 +91,7 @@ cdef struct Product:
 
 cdef struct StepSize:
     double length  # Σ var · gradient²: the undamped step's squared length, in prior stds
-    double shrink  # the largest var · curvature; NaN or infinite after an overflow
+    double shrink  # the largest var · curvature, if the batch is one row
 
 ctypedef double UnitRow[PAIR_BLOCK]
 
@@ -137,7 +137,7 @@ ctypedef void (*Activate)(
     void* gain,
 ) noexcept nogil
 ctypedef void (*Measure)(
-    Py_ssize_t n, void* var, void* gradient, void* curvature, StepSize* size
+    Py_ssize_t n, void* var, void* gradient, void* curvature, bint one_row, StepSize* size
 ) noexcept nogil
 ctypedef void (*Update)(
     Py_ssize_t n, void* mean, void* var, void* gradient, void* curvature, double damping,

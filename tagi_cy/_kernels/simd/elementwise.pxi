@@ -49,24 +49,31 @@ cdef inline real largest_product(Py_ssize_t n, real* a, real* b) noexcept nogil:
     return value
 
 
-cdef inline double weighted_square(Py_ssize_t n, vector* weight, vector* x) noexcept nogil:
-    cdef vector total
+cdef inline void add_step(
+    Py_ssize_t n, vector* var, vector* gradient, vector* curvature, StepSize* size
+) noexcept nogil:
+    cdef vector length, shrink
     cdef Py_ssize_t i
-    set_zero(&total)
+    set_zero(&length)
+    set_zero(&shrink)
     for i in range(n):
-        total = total + weight[i] * x[i] * x[i]
-    add_lanes(&total, 1)
-    return (<float*>&total)[0] if vector is floats else (<double*>&total)[0]
+        length = length + var[i] * gradient[i] * gradient[i]
+        shrink = shrink + var[i] * curvature[i]
+    length = length + (shrink - shrink)  # NaN if a curvature has overflowed
+    add_lanes(&length, 1)
+    size.length = (<float*>&length)[0] if vector is floats else (<double*>&length)[0]
 
 
 cdef void measure(
-    Py_ssize_t n, real* var, real* gradient, real* curvature, StepSize* size
+    Py_ssize_t n, real* var, real* gradient, real* curvature, bint one_row, StepSize* size
 ) noexcept nogil:
     if real is float:
-        size.length = weighted_square(n * 4 // sizeof(floats), <floats*>var, <floats*>gradient)
+        add_step(n * 4 // sizeof(floats), <floats*>var, <floats*>gradient, <floats*>curvature, size)
     else:
-        size.length = weighted_square(n * 8 // sizeof(doubles), <doubles*>var, <doubles*>gradient)
-    size.shrink = largest_product(n, var, curvature)
+        add_step(
+            n * 8 // sizeof(doubles), <doubles*>var, <doubles*>gradient, <doubles*>curvature, size
+        )
+    size.shrink = largest_product(n, var, curvature) if one_row else 0
 
 
 cdef void update(
