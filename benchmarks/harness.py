@@ -63,15 +63,13 @@ def at_each_thread_count(function: Callable[..., Any], *args: Any) -> list[Any]:
     return [isolated(threads, function, *args) for threads in THREADS]
 
 
-def median_times(
-    calls: Iterable[Callable[[], Any]], seconds: float, least_rounds: int = 3
-) -> list[float]:
+def median_times(calls: Iterable[Callable[[], Any]], seconds: float) -> list[float]:
     """Each call's median time, taking turns so that all meet the same noise."""
     times: dict[Callable[[], Any], list[float]] = {call: [] for call in calls}
     for call in times:
         call()
     end, rounds = time.perf_counter() + seconds * len(times), 0
-    while rounds < least_rounds or time.perf_counter() < end:
+    while rounds < 3 or time.perf_counter() < end:
         rounds += 1
         for call, samples in times.items():
             start = time.perf_counter()

@@ -1,4 +1,4 @@
-"""Every public function and command, at a seeded size and at ten times that size.
+"""Every public function and command, on seeded data, at one size and at ten times that size.
 
 A case takes the factor on its size and returns the call to time. Its name says what grows. Memory
 is the peak that a call allocates, results included.
@@ -24,7 +24,7 @@ from tagi_cy import cli
 
 Call = Callable[[], object]
 Cases = Iterator[tuple[str, Callable[[int], Call]]]
-WIDTHS = 13, 59, 43, 2
+WIDTHS = 11, 67, 39, 2
 
 
 def data(rows: int, widths: tuple = WIDTHS) -> tuple[np.ndarray, np.ndarray]:
@@ -245,7 +245,7 @@ def measure(case: Callable[[int], Call], seconds: float) -> list[list[float]]:
         for factor in 1, 10:
             call = case(factor)
             calls = [functools.partial(on, threads, call) for threads in (1, 2)]
-            results.append([*median_times(calls, seconds, least_rounds=1), peak_bytes(call)])
+            results.append([*median_times(calls, seconds), peak_bytes(call)])
     return results
 
 

@@ -11,11 +11,13 @@ import subprocess
 import sys
 from collections.abc import Callable
 from itertools import pairwise
+from unittest import mock
 
 import numpy as np
 from harness import (
     Session,
     dense,
+    isolated,
     median_time,
     median_times,
     name_of,
@@ -30,6 +32,9 @@ import tagi_cy as tg
 from tagi_cy._kernels.cpu import instruction_sets
 
 COUNT = 60
+SEED = 2027  # nothing was tuned on it; take a new one after tuning
+# OpenBLAS on a processor that has no more than that instruction set.
+CORE_TYPES = {"baseline": "Nehalem", "avx2": "Haswell"}
 WORK = 3e8  # multiplications in a call, at most
 
 
@@ -112,7 +117,7 @@ def covariance(layers: list, x: np.ndarray) -> tuple:
 
 
 def configuration(seed: int) -> tuple:
-    rng = np.random.default_rng([int(os.environ.get("SW", 9)), seed])
+    rng = np.random.default_rng([SEED, seed])
     task = ("predict", "fit", "sample", "propagate", "jacobian")[seed % 5]
     outputs = [1, 3, 41] + [700, 10_000] * (seed % 5 < 3)
     hidden = rng.choice([37, 83, 301], rng.integers(1, 3)).tolist()
@@ -155,22 +160,25 @@ def import_times() -> list[float]:
     return [run("numpy, scipy.linalg"), run("numpy, scipy.linalg, tagi_cy")]
 
 
-def growth() -> dict[str, float]:
-    """The time at ten times the rows, inputs or outputs, over the time before."""
+def measure_all(seeds: list[int], seconds: float) -> list[list[float]]:
+    return [measure(seed, seconds) for seed in seeds]
 
-    def fit(n: int, n_inputs: int, n_outputs: int) -> float:
-        rng = np.random.default_rng(0)
-        x = rng.normal(size=(n, n_inputs))
-        y = np.sin(x[:, :1] + rng.normal(size=n_outputs)) + 0.1 * rng.normal(size=(n, n_outputs))
-        model = tg.Surrogate("last_layer", hidden=(64, 64), iterations=2)
-        return median_time(lambda: model.fit(x, y, progress=False), 0)
 
-    sizes = {"rows": (100_000, 8, 1), "inputs": (5000, 100, 1), "outputs": (3000, 8, 1000)}
-    return {
-        name: fit(*(size * 10 ** (k == index) for k, size in enumerate(sizes[name])))
-        / fit(*sizes[name])
-        for index, name in enumerate(sizes)
-    }
+def on_an_older_processor(seconds: float) -> list[float]:
+    """Our gains on the narrower instruction sets, with BLAS held to the same one."""
+    gains = []
+    for instruction_set, core_type in CORE_TYPES.items():
+        seeds = [seed for seed in range(COUNT) if configuration(seed)[-1] == instruction_set]
+        with mock.patch.dict(os.environ, OPENBLAS_CORETYPE=core_type):
+            gains += [theirs / two for _, two, theirs in isolated(2, measure_all, seeds, seconds)]
+    return gains
+
+
+def summary(gains: np.ndarray) -> str:
+    mean = np.exp(np.log(gains).mean())
+    return (
+        f"{mean:.1f} times NumPy's speed over {len(gains)} calls, and slower in {sum(gains < 1)}."
+    )
 
 
 def main(session: Session) -> None:
@@ -192,8 +200,11 @@ def main(session: Session) -> None:
         task, widths, rows, dtype, instruction_set = configuration(seed)
         label = f"{task} {name_of(widths)}, {rows:,} rows, {dtype}, {instruction_set}"
         print_row(label, 1e6 * one, 1e6 * two, 1e6 * theirs, theirs / two, two / one)
+    one, two, theirs = np.transpose(list(times.values()))
+    print(f"\n{summary(theirs / two)} Two threads take over 10% longer in {sum(two > 1.1 * one)}.")
     if not session.quick:
+        if "avx512" in instruction_sets():
+            older = functools.partial(on_an_older_processor, session.seconds / 10)
+            print("With BLAS held back too:", summary(np.array(session.row("sweep-older", older))))
         before, after = session.row("import", import_times)
-        print(f"\nImporting adds {1e3 * (after - before):.0f} ms to NumPy and scipy.linalg.")
-        for name, ratio in session.row("growth", growth).items():
-            print(f"A last-layer fit of ten times the {name} takes {ratio:.1f} times as long.")
+        print(f"Importing adds {1e3 * (after - before):.0f} ms to NumPy and scipy.linalg.")

@@ -12,7 +12,7 @@ from tagi_cy._types import Array, Indices, Names
 
 FLOATS = (np.dtype(np.float64), np.dtype(np.float32))
 SKIP_ADVICE = " Pass skip_failed=True to leave out the rows with NaN or infinity."
-LARGEST = {dtype: float(np.finfo(dtype).max) for dtype in FLOATS}
+LARGEST: dict[Any, float] = {dtype: float(np.finfo(dtype).max) for dtype in FLOATS}
 
 
 def whole_number(value: Any, name: str, least: int = 1, most: int = 2**63 - 1) -> int:

@@ -150,6 +150,8 @@ cdef class Dense(Operation):
         job.source = &p.slots[self.source]
         job.target = &p.slots[self.target]
         job.n_tiles = count_tiles(n_columns, self.width + self.n_in - n_columns)
+        if p.rows <= 4 and n_columns > 4096:  # the weights are read once, best in long runs
+            job.n_tiles = 2 * count_blocks(n_columns, 4096)
         # One row costs as much as several: it still reads every weight.
         run(&p.team, task, &job, job.n_tiles, self.work * (p.rows + 4))
 

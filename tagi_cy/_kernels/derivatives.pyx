@@ -70,7 +70,7 @@ cdef void find_bends(Activation operation, Pass* p, Py_ssize_t points) noexcept 
 cdef void back_through_activation(
     Slot* source, Slot* target, Py_ssize_t rows, Py_ssize_t points
 ) noexcept nogil:
-    cdef Py_ssize_t n = points * source.row_step // 8, copy, j
+    cdef Py_ssize_t n = points * source.row_step // 8, j
     cdef double* bends = bends_of(target, 0)
     cdef double* by_mean = <double*>target.innovation
     cdef double* by_var = <double*>target.precision
@@ -79,7 +79,7 @@ cdef void back_through_activation(
     if not source.reached:
         memset(to_mean, 0, rows * source.row_step)
         memset(to_var, 0, rows * source.row_step)
-    for copy in range(rows // points):
+    for _ in range(rows // points):
         for j in range(n):
             to_mean[j] += (bends[GAIN * n + j] * by_mean[j]
                            + 2 * bends[COV_BY_SLOPE * n + j] * by_var[j])
@@ -185,8 +185,8 @@ cdef void activate_pair(
                 bends[COV_BY_SLOPE * n + j] * slope + bends[COV_BY_COV * n + j] * cov
             )
             moments[2][j - first] = (
-                slope * (bends[VAR_BY_SLOPES * n + j] * slope + 2 * bends[VAR_BY_BOTH * n + j] * cov)
-                + bends[VAR_BY_COVS * n + j] * cov * cov + bends[VAR_BY_VAR * n + j] * spread
+                bends[VAR_BY_VAR * n + j] * spread + bends[VAR_BY_SLOPES * n + j] * slope * slope
+                + (2 * bends[VAR_BY_BOTH * n + j] * slope + bends[VAR_BY_COVS * n + j] * cov) * cov
             )
         for j in range(first, first + count):
             new_mean[plus + j] = new_mean[j] + moments[0][j - first]
@@ -315,5 +315,7 @@ def derivatives(Plan plan, cnp.ndarray x, cnp.ndarray result, bint variance, int
     cdef int n_lanes = lanes_for(n_threads, n_tasks, work / max(n_tasks, 1))
     cdef Workspace workspace = borrow(plan, Needs(job.room, uses, n_lanes, n_threads, 0, 0))
     job.lanes = workspace.lanes
-    return run_lanes(plan, workspace, EXACT, n_threads, backward_task if backwards else forward_task,
-                     &job, n_tasks, work, &job.failed)
+    return run_lanes(
+        plan, workspace, EXACT, n_threads, backward_task if backwards else forward_task, &job,
+        n_tasks, work, &job.failed,
+    )

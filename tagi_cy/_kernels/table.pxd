@@ -31,7 +31,7 @@ cdef enum Rule:
     EXACT = 2
 
 cdef enum Bend:
-    # A unit z has the derivative ż, of mean s and variance w, and cov(z, ż) = c. After an activation
+    # A unit z has the derivative ż, of mean s and variance w, and cov(z, ż) = c. Once activated,
     #     s′ = GAIN s + GAIN_BY_COV c,        c′ = COV_BY_SLOPE s + COV_BY_COV c,
     #     w′ = VAR_BY_VAR w + VAR_BY_SLOPES s² + 2 VAR_BY_BOTH s c + VAR_BY_COVS c².
     GAIN           # E[g]

@@ -35,6 +35,7 @@ cdef double THREAD_WORK = 5e5  # the least that repays waking one more thread
 cdef double LONG_TASK = 2e6    # that repays the taking of it
 cdef double CHECK_WORK = 1e9   # between two looks at Python's signals
 cdef double RATE = 1e11        # of one thread, in a second
+cdef double SPELL = 1.5e8      # of steps that are timed together
 cdef double LONG_STEP = 3e8    # from here on, every thread helps
 
 cdef struct Loop:
@@ -157,24 +158,26 @@ cdef int paced_threads(Pace* pace, int most, double work) noexcept nogil:
     """The threads for the next step.
 
     Whether threads help a step of microseconds depends on whether their cores share a cache
-    and on what else runs, so it is measured. Of every 512 steps, 8 time the current count and 8
-    half or twice as many, each after 4 to warm the caches.
+    and on what else runs, so it is measured. Of every 128 spells, one times the current count and
+    one half or twice as many, each after a spell to wake the threads and warm the caches. More
+    threads must win by a twentieth.
     """
     if most == 1 or work > LONG_STEP:
         return most
-    cdef int step = pace.steps
-    pace.steps = (step + 1) % 512
+    cdef int spell = <int>min(max(SPELL / work, 4.0), 256.0), step = pace.steps
+    cdef double margin = 1.05 if pace.upwards else 0.95
+    pace.steps = step + 1 if step < 128 * spell else 0
     if not 0 < pace.n_threads <= most:
         pace.n_threads = most
-    if step == 4 or step == 16:
-        pace.seconds[step == 16] = -now()
-    elif step == 12:
+    if step == spell or step == 3 * spell:
+        pace.seconds[step > spell] = -now()
+    elif step == 2 * spell:
         pace.seconds[0] += now()
         pace.upwards = pace.n_threads == 1 or (pace.n_threads < most and not pace.upwards)
         pace.rival = 2 * pace.n_threads if pace.upwards else pace.n_threads // 2
-    elif step == 24 and pace.seconds[1] + now() < pace.seconds[0]:
-        pace.n_threads = min(pace.rival, most)
-    return min(pace.rival, most) if 12 <= step < 24 else pace.n_threads
+    elif step == 4 * spell and margin * (pace.seconds[1] + now()) < pace.seconds[0]:
+        pace.n_threads = max(min(pace.rival, most), 1)
+    return max(min(pace.rival, most), 1) if 2 * spell <= step < 4 * spell else pace.n_threads
 
 
 cdef void python_task(void* watch, Py_ssize_t index, int _thread) noexcept with gil:

@@ -119,7 +119,7 @@ cdef void choose_rows(Driver* driver, Py_ssize_t first, Py_ssize_t rows) noexcep
             )
 
 
-cdef inline void fetch_next_inputs(Driver* driver, Py_ssize_t first, Py_ssize_t rows) noexcept nogil:
+cdef void fetch_next_inputs(Driver* driver, Py_ssize_t first, Py_ssize_t rows) noexcept nogil:
     """Those that this block will have in the next batch, if they come shuffled."""
     cdef Py_ssize_t copies = (<Learner>driver.learner).copies
     first = driver.batch.first + driver.batch.rows + first // copies

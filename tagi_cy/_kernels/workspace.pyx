@@ -209,7 +209,8 @@ cdef bint run_lanes(
 cdef Py_ssize_t block_rows(Plan plan, Py_ssize_t n) noexcept:
     """Few rows keep a small network's slots in cache; many repay reading a large one's weights."""
     cdef Py_ssize_t rows = 32 if plan.size < 1 << 16 else 64 if plan.size < 1 << 19 else 256
-    return max(1, min(n, rows, (1 << 21) // plan.row_bytes))
+    cdef Py_ssize_t room = max(1 << 21, min(plan.size, 1 << 23))
+    return max(1, min(n, rows, room // plan.row_bytes))
 
 
 cdef Py_ssize_t training_block(Plan plan, Py_ssize_t rows) noexcept:

@@ -69,7 +69,8 @@ class Plane:
 
     @classmethod
     def from_state(cls, state: State) -> "Plane":
-        return cls(**state | {"sums": Sums(**state["sums"])})
+        arrays = (state[name] for name in ("weights", "taken", "unit", "trust", "doubt"))
+        return cls(Sums(**state["sums"]), *arrays)
 
 
 @dataclass(frozen=True)

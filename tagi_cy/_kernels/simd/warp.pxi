@@ -30,7 +30,9 @@ cdef void warp_inputs(Py_ssize_t n, const double* x, const double* bend, Warped 
         out.by_bend[i] = u if fabs(t) < 1e-3 else value
 
 
-cdef void warp_outputs(Py_ssize_t n, const double* x, const double* bend, Warped out) noexcept nogil:
+cdef void warp_outputs(
+    Py_ssize_t n, const double* x, const double* bend, Warped out
+) noexcept nogil:
     """(exp(κ x) − 1)/κ, which goes on straight from κ x = 5."""
     cdef double t, slope, value, near
     cdef Py_ssize_t i
