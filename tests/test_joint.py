@@ -8,9 +8,11 @@ from support import assert_close, dense, toy_data
 import tagi_cy as tg
 from tagi_cy._kernels.condition import Conditioner
 from tagi_cy.surrogate.diagonal import Features
-from tagi_cy.surrogate.last_layer import LastLayerPosterior, Sums
+from tagi_cy.surrogate.last_layer import LastLayerPosterior
 from tagi_cy.surrogate.member import Architecture, Member, Rows
-from tagi_cy.surrogate.posterior import Data
+from tagi_cy.surrogate.plane import PlaneFit
+from tagi_cy.surrogate.posterior import Data, Job
+from tagi_cy.surrogate.regression import Sums
 
 WIDTHS = (3, 7, 5, 1)
 
@@ -79,12 +81,27 @@ def test_the_last_layer_is_bayesian_linear_regression(columns):
     noise = np.broadcast_to(np.random.default_rng(0).uniform(1, 4, (200, columns)), y.shape)
     data, features = Data(x, y, noise, known=True), Features(dense([3, 9, 2], tg.GELU()))
     levels, settings = data.noise_levels(), tg.Surrogate(prior_scale=2)._settings
-    halves = (Sums.of(features, data[rows], levels, 1) for rows in np.split(np.arange(200), 2))
-    posterior, _ = LastLayerPosterior.solve(
-        features, next(halves) + next(halves), levels, True, settings
+    job = Job(settings, 0, 1, print)
+    parts = (data[rows] for rows in np.split(np.arange(200), 2))
+    halves = (
+        Sums.of(features, features.size, part, part.precisions(levels), job) for part in parts
+    )
+    posterior = LastLayerPosterior.solve(
+        features, next(halves) + next(halves), levels, None, True, job
     )
     phi, (mean, var) = features(x), posterior.moments(x)
     for k in range(2):
         cov = np.linalg.inv(np.eye(10) * 10 / 2**2 + phi.T @ (phi / noise[:, [k]]))
         assert_close(mean[:, k], phi @ cov @ phi.T @ (y[:, k] / noise[:, k]), 1e-9)
         assert_close(var[:, k], np.sum(phi @ cov * phi, axis=1), 1e-9)
+
+
+def test_the_plane_leaves_a_row_out_as_a_refit_would():
+    x, y = toy_data(30, 8, 1, noise=0.1)
+    data, job = Data(x, y, None, known=False), Job(tg.Surrogate()._settings, 0, 1, print)
+    fit, design = PlaneFit.of(data, np.ones(1), job), np.column_stack([x, np.ones(30)])
+    bases, variances, _ = fit.regression
+    precision = (bases[0] / variances) @ bases[0].T - np.outer(design[0], design[0]) / fit.noise
+    moved = np.linalg.solve(precision, design[0])
+    expected = moved @ design[1:].T @ y[1:, 0] / fit.noise[0], moved @ design[0]
+    np.testing.assert_allclose(np.array(fit._left_out(data))[:, 0, 0], expected, 1e-6)

@@ -36,7 +36,7 @@ cdef void fill(Kernels* table, real* precision) noexcept:
     table.itemsize = sizeof(real)
     # BLAS copies both operands before it multiplies, which pays only if each entry is then used
     # many times: benchmarks/products.py. It pays sooner where BLAS may have wider vectors.
-    table.blas_side = 192 if sizeof(floats) >= 32 else 16 if sizeof(floats) == 16 else 8
+    table.blas_side = 192 if sizeof(floats) >= 32 else 64 if sizeof(floats) == 16 else 8
     table.product = product_float if real is float else product_double
     table.squares = <Squares>squares[real]
     table.scale = <Scale>scale[real]
