@@ -118,7 +118,7 @@ _forked = False
 
 
 def _after_fork() -> None:
-    """GNU OpenMP is not safe in a forked child, and the threads that held the BLAS limit are gone."""
+    """GNU OpenMP is unsafe after a fork, and the threads that held the BLAS limit are gone."""
     global _forked
     _forked = True
     serial_blas.lock = threading.Lock()

@@ -109,7 +109,7 @@ cdef bint take_items(Board* board, int thread) noexcept nogil:
     cdef int64_t* taken
     cdef Py_ssize_t index
     cdef double offered = now() if thread else 0
-    for k in range(n_threads if thread < n_threads else 0):
+    for k in range(n_threads):
         share = (thread + k) % n_threads
         taken = &board.seats[share].taken
         while fetch(taken) * n_threads + share < board.n:

@@ -146,13 +146,12 @@ class SampledNetwork(LayeredModel):
         spread, which a prediction adds again, so this measures the share that the mean leaves."""
         if self.loss != "gaussian" or runs.noise_std is not None or self._method.averages_passes:
             return
-        count = self._count(SAMPLES)
-        most = min(SHARE_ROWS, max(SLAB // (count * self.n_outputs), 16))
+        most = min(SHARE_ROWS, max(SLAB // (SAMPLES * self.n_outputs), 16))
         rows = np.linspace(0, runs.n_used - 1, min(runs.n_used, most), dtype=np.int64)
         rows = rows if runs.rows is None else runs.rows[rows]
 
         def measure() -> Array:
-            mean, var = self._summary(self._run(runs.x[rows], count))
+            mean, var = self._moments_at(runs.x[rows])
             return np.array([np.sum((runs.y[rows] - mean) ** 2, axis=0), var.sum(axis=0)])
 
         squares, spread = runs.ranks.total(runs.ranks.together(measure)) + 1e-300
@@ -256,12 +255,13 @@ class SampledNetwork(LayeredModel):
         cov = functools.partial(_covariances if deferred else stored_cov, *kept)
         return self._prediction(mean, var, noise, cov)
 
-    def predict_mean(self, x: ArrayLike) -> Array:
+    def _moments_at(self, x: Any) -> tuple[Array, ...]:
         count = self._count(SAMPLES)
         size = count * self.n_outputs
-        return self._shaped(
-            self._over_slabs(x, size, lambda r: self._summary(self._run(r, count))[:1])[0]
-        )
+        return self._over_slabs(x, size, lambda rows: self._summary(self._run(rows, count)))
+
+    def predict_mean(self, x: ArrayLike) -> Array:
+        return self._shaped(self._moments_at(x)[0])
 
     def _slopes(self, x: Any, moment: int) -> Array:
         count, shape = self._count(SAMPLES), (self.n_outputs, self._n_inputs)

@@ -18,6 +18,7 @@ from tagi_cy.surrogate.regression import Regression, Sums, pooled, regress
 
 MOST_INPUTS = 2048  # past this, its rows · inputs² would outweigh the training
 NEARLY_ALL = 0.9  # of the variance
+ARRAYS = "weights", "taken", "unit", "trust", "doubt"
 
 
 def _with_constant(x: Array) -> Array:
@@ -63,14 +64,11 @@ class Plane:
         return replace(self, sums=sums, weights=regress(sums, data.known * levels, None)[0].weights)
 
     def state(self) -> State:
-        return {name: getattr(self, name) for name in self.__dataclass_fields__} | {
-            "sums": vars(self.sums)
-        }
+        return {name: getattr(self, name) for name in ARRAYS} | {"sums": vars(self.sums)}
 
     @classmethod
     def from_state(cls, state: State) -> "Plane":
-        arrays = (state[name] for name in ("weights", "taken", "unit", "trust", "doubt"))
-        return cls(Sums(**state["sums"]), *arrays)
+        return cls(Sums(**state["sums"]), *(state[name] for name in ARRAYS))
 
 
 @dataclass(frozen=True)
@@ -91,12 +89,8 @@ class PlaneFit:
         left = job.shards.first(error / (sums.square / sums.n + TINY))
         taken, ones = (left < 1 - NEARLY_ALL) * (sums.square > 0), np.ones(len(noise))
         unit = np.where(taken, np.sqrt(left.clip(TINY)), 1)
-        return cls(
-            Plane(sums, regression.weights, 1.0 * taken, unit, ones, ones),
-            regression,
-            noise,
-            levels,
-        )
+        plane = Plane(sums, regression.weights, 1.0 * taken, unit, ones, ones)
+        return cls(plane, regression, noise, levels)
 
     def _left_out(self, rows: Data) -> tuple[Array, Array]:
         """The mean and variance at rows that the plane has seen, had it not."""

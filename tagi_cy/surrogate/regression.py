@@ -58,7 +58,14 @@ class Sums:
             parts = parallel_map(add, [slabs[k::8] for k in range(8)], job.n_threads)
             return functools.reduce(Sums.__add__, parts)
 
-        return functools.reduce(Sums.__add__, job.shards.gather(job.shards.together(own)))
+        ranks, n_outputs = job.shards, data.y.shape[1]
+        sums, patterns = ranks.together(own), max(ranks.gather(precision.shape[1]))
+        return cls(
+            ranks.total(np.broadcast_to(sums.gram, (patterns, size, size))),
+            ranks.total(np.broadcast_to(sums.cross, (n_outputs, size))),
+            ranks.total(np.broadcast_to(sums.square, n_outputs)),
+            int(ranks.total(sums.n)),
+        )
 
 
 def pooled(precision: Array) -> Array:
