@@ -21,6 +21,7 @@ from tagi_cy.studies._sampling import REPLICATES, check_tolerance, error_of, ref
 
 MOST_EVALUATIONS = 2**24
 DRAWS = 16
+MOST_GAP = 0.005  # of the variance, between a model and its stand-in
 Function = Callable[[Array], Array]
 
 
@@ -129,7 +130,7 @@ class Indices:
             return None
         x = self._inputs.sample(256, "random")
         mean = self._study.mean(x)
-        return rough if np.all(np.var(rough(x) - mean, axis=0) <= 0.02 * mean.var(axis=0)) else None
+        return rough if np.all(np.var(rough(x) - mean, axis=0) <= MOST_GAP * mean.var(axis=0)) else None
 
     def _refine(
         self,
@@ -162,7 +163,7 @@ class Indices:
             return refine(sums, width, self._seed, excess, *sizes, more)[0]
 
     def _control(self) -> Chaos | None:
-        inputs, mean = self._inputs, self._rough or self._study.mean
+        inputs, mean = self._inputs, self._study.mean
         u = unit_points(sobol_engine(2 * len(inputs), [self._seed, REPLICATES]), POINTS)
         pilot = _pick_and_freeze(mean, self._pair(u[: min(32, self._block)]), self._centre)
         importance = np.max(pilot[-len(inputs) :] / (pilot[1] + 1e-300), axis=1)
@@ -171,8 +172,9 @@ class Indices:
         return chaos if chaos.weights.any() else None
 
     def _sample(self, tolerance: float) -> None:
-        self._tolerance, self._rough = tolerance, self._stand_in()
+        self._tolerance = tolerance
         chaos = self._chaos = self._control()
+        self._rough = None if chaos else self._stand_in()
 
         def errors(averages: Array) -> Array:
             return error_of(np.array([_indices(each, self._centre) for each in averages]))
