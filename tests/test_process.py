@@ -74,11 +74,11 @@ for width in 4, 600:
     x = np.ones((2 * width, width))
     net = tg.Network([tg.Linear(width, width), tg.ReLU(), tg.Linear(width, 4)], n_threads=3)
     net.{call}
-    while width > 4 and count() - start < 3:  # two helpers and their host, which start unawaited
+    while width > 4 and count() - start != 2:  # the helpers start unawaited
         pass
-    print(count() - start)
+    print(count() > start)
 """)
-    assert output.split() == ["0", "3"]
+    assert output.split() == ["False", "True"]
 
 
 @needs_openmp
@@ -90,7 +90,7 @@ count = lambda: len(os.listdir("/proc/self/task"))
 start, net = count(), tg.Network([tg.Linear(90, 90), tg.ReLU(), tg.Linear(90, 4)])
 for net.n_threads in 2, 3, 4, 9, 2:
     net.predict(np.ones((3000, 90)))
-while count() - start != 9:
+while count() - start != 8:
     pass
 """)
 

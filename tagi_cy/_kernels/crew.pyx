@@ -1,10 +1,11 @@
 """The threads that help a caller with its loops.
 
-They are an OpenMP team, so its settings limit and place them. But a parallel region ends only when
-every thread has come, and one that finds no free core, as when BLAS's threads spin on after the
-caller's own products, comes milliseconds late. So the region is opened once, by a thread that then
-sleeps, and the caller stays outside it. It posts each loop on a board, takes items itself, and
-waits only for those that a helper has begun.
+An OpenMP region ends only when every thread has come, and one that finds no free core, as when
+BLAS's threads spin on after the caller's own products, comes milliseconds late. So the caller posts
+each loop on a board, takes items itself, and waits only for those that a helper has begun.
+
+One short region starts the helpers, so OpenMP's settings limit and place them. They do not stay in
+it: GNU OpenMP would count them as busy, and slow the regions of other libraries, such as PyTorch.
 """
 
 cimport cython
@@ -15,6 +16,8 @@ from cpython.pythread cimport (
 from cython.parallel cimport parallel, threadid
 from libc.stdint cimport int64_t
 from libc.stdlib cimport calloc, free
+
+ctypedef void (*Routine)(void* argument) noexcept nogil
 
 
 cdef extern from *:
@@ -55,7 +58,7 @@ cdef extern from *:
     int sched_yield() nogil
     void PyThread_free_lock(PyThread_type_lock lock) nogil
     int PyThread_acquire_lock_timed(PyThread_type_lock lock, long long microseconds, int) nogil
-    size_t PyThread_start_new_thread(void (*function)(void*) noexcept nogil, void* argument) nogil
+    size_t PyThread_start_new_thread(Routine routine, void* argument) nogil
 
 
 cdef double SPIN = 1e-5     # seconds that a helper looks for a loop before it offers its core,
@@ -68,8 +71,9 @@ cdef struct Seat:
     int64_t taken   # of its share, by any thread
     char gap[120]
     int64_t asleep
-    PyThread_type_lock bell  # held, except to wake the thread
-    char padding[112]
+    PyThread_type_lock bell  # held, except to wake the thread; the caller's never rings
+    Board* board
+    char padding[104]
 
 cdef struct Board:
     int64_t posts  # odd while a loop is open
@@ -77,8 +81,9 @@ cdef struct Board:
     void* job
     Py_ssize_t n
     int n_threads, size
-    Seat* seats  # and one more, whose bell never rings
+    Seat* seats
     int64_t dismissed
+    int64_t users  # the crew and its threads, of which the last frees the board
     bint started
     double began, ended  # the latest run of loops with no long pause between them
     char gap[128]
@@ -127,8 +132,26 @@ cdef inline void wake(Seat* seat) noexcept nogil:
         PyThread_release_lock(seat.bell)
 
 
-cdef void help_out(Board* board, int thread) noexcept nogil:
-    cdef Seat* seat = &board.seats[thread]
+cdef void leave(Board* board) noexcept nogil:
+    cdef int thread
+    if fetch_add(&board.users, -1) == 1:
+        for thread in range(board.size):
+            if board.seats[thread].bell != NULL:
+                PyThread_free_lock(board.seats[thread].bell)
+        free(board)
+
+
+cdef void start(Board* board, Routine routine, void* argument) noexcept nogil:
+    """If the system has no thread to give, the others take its share."""
+    fetch_add(&board.users, 1)
+    if PyThread_start_new_thread(routine, argument) == <unsigned long>-1:
+        leave(board)
+
+
+cdef void help_out(void* seat_) noexcept nogil:
+    cdef Seat* seat = <Seat*>seat_
+    cdef Board* board = seat.board
+    cdef int thread = <int>(seat - board.seats)
     cdef int64_t seen = 0, posts
     cdef double since = now(), waited
     cdef bint unfinished
@@ -156,25 +179,16 @@ cdef void help_out(Board* board, int thread) noexcept nogil:
             since = now()
         elif waited > SPIN:
             sched_yield()
+    leave(board)
 
 
-cdef void free_board(Board* board) noexcept nogil:
-    cdef int thread
-    for thread in range(board.size + 1):
-        if board.seats[thread].bell != NULL:
-            PyThread_free_lock(board.seats[thread].bell)
-    free(board)
-
-
-cdef void host(void* board_) noexcept nogil:
-    """Thread 0 of the region stands for the caller, and takes its place under OMP_PLACES."""
+cdef void start_helpers(void* board_) noexcept nogil:
+    """A new thread inherits the place of the one that starts it. Thread 0 has the caller's."""
     cdef Board* board = <Board*>board_
     with parallel(num_threads=board.size):
-        if threadid() == 0:
-            PyThread_acquire_lock(board.seats[0].bell, WAIT_LOCK)
-        else:
-            help_out(board, threadid())
-    free_board(board)
+        if threadid() > 0:
+            start(board, help_out, &board.seats[threadid()])
+    leave(board)
 
 
 cdef void share_out(
@@ -184,38 +198,40 @@ cdef void share_out(
     would take about that many seconds alone."""
     cdef int thread
     if not board.started:
-        board.started = PyThread_start_new_thread(host, board) != <unsigned long>-1
+        board.started = True
+        start(board, start_helpers, board)
     board.work, board.job, board.n, board.n_threads = work, job, n, n_threads
     for thread in range(n_threads):
         board.seats[thread].taken = 0
     fetch_add(&board.posts, 1)
-    cdef double start = now()
-    if start - board.ended > 0.2 * WAKING:
-        board.began = start
-    for thread in range(1, n_threads if start + seconds > board.began + WAKING else 0):
+    cdef double posted = now()
+    if posted - board.ended > 0.2 * WAKING:
+        board.began = posted
+    for thread in range(1, n_threads if posted + seconds > board.began + WAKING else 0):
         wake(&board.seats[thread])
     take_items(board, 0)
     fetch_add(&board.posts, 1)
     # An item that takes longer than all of the caller's has lost its core, and may need this one.
-    cdef double patience = 2 * now() - start + 5e-5
+    cdef double patience = 2 * now() - posted + 5e-5
     while fetch(&board.inside):
         if now() > patience:
-            PyThread_acquire_lock_timed(board.seats[board.size].bell, 20, 0)
+            PyThread_acquire_lock_timed(board.seats[0].bell, 20, 0)
     board.ended = now()
 
 
 @cython.final
 cdef class Crew:
-    """`size` counts the caller. The threads start with the first loop, and end with the crew."""
+    """`size` counts the caller. The threads posted with the first loop, and end with the crew."""
 
     def __cinit__(self, int size):
-        cdef Board* board = <Board*>calloc(1, sizeof(Board) + (size + 2) * sizeof(Seat))
+        cdef Board* board = <Board*>calloc(1, sizeof(Board) + (size + 1) * sizeof(Seat))
         cdef int thread
         if board == NULL:
             raise MemoryError()
         self.board, self.size = board, size
-        board.size, board.seats = size, <Seat*>(board + 1) + 1
-        for thread in range(size + 1):
+        board.size, board.users, board.seats = size, 1, <Seat*>(board + 1) + 1
+        for thread in range(size):
+            board.seats[thread].board = board
             board.seats[thread].bell = PyThread_allocate_lock()
             if board.seats[thread].bell == NULL:
                 raise MemoryError()
@@ -223,13 +239,11 @@ cdef class Crew:
 
     def __dealloc__(self):
         cdef int thread
-        if self.board != NULL and self.board.started:
+        if self.board != NULL:
             fetch_add(&self.board.dismissed, 1)
             for thread in range(1, self.size):
                 wake(&self.board.seats[thread])
-            PyThread_release_lock(self.board.seats[0].bell)
-        elif self.board != NULL:
-            free_board(self.board)
+            leave(self.board)
 
 
 cdef Crew hire(int size):
