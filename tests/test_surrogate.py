@@ -181,6 +181,19 @@ def test_exact_runs_declared_so_are_calibrated_and_drawn_alike(posterior):
     np.testing.assert_allclose(np.std(draws, axis=0), model.predict(TEST[0][:4]).std, rtol=0.15)
 
 
+@pytest.mark.parametrize("noise_std", [None, 0.05])
+def test_thousands_of_outputs_are_fitted_as_well_as_a_few(noise_std):
+    x, y = toy_data(400, 3, 4000)
+    few, many = (
+        tg.Surrogate("last_layer", iterations=30)
+        .fit(x[:200], y[:200, :width], noise_std)
+        .validate(x[200:], y[200:, :width])
+        for width in (50, 4000)
+    )
+    assert many.rmse[:50].mean() < 1.25 * few.rmse.mean()
+    assert 0.9 < many.coverage.mean() < 0.99
+
+
 def test_doubled_runs_are_fitted_and_calibrated_again():
     model = tg.Surrogate().fit(*runs(20)).update(*runs(130, seed=1))
     assert model.cross_validation.n_rows == 150

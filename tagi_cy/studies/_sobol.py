@@ -130,7 +130,11 @@ class Indices:
             return None
         x = self._inputs.sample(256, "random")
         mean = self._study.mean(x)
-        return rough if np.all(np.var(rough(x) - mean, axis=0) <= MOST_GAP * mean.var(axis=0)) else None
+        return (
+            rough
+            if np.all(np.var(rough(x) - mean, axis=0) <= MOST_GAP * mean.var(axis=0))
+            else None
+        )
 
     def _refine(
         self,

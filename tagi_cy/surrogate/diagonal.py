@@ -85,9 +85,10 @@ def _train_until_best(data: Data, held: Data, job: Job) -> tuple[Network, int]:
 
 
 def cross_fit(
-    data: Data, job: Job, build: Callable[[Network, Data], tuple[P, Array]]
+    data: Data, job: Job, build: Callable[[Network, Data], tuple[P, Array]], targets: Data
 ) -> tuple[Network, HeldOut]:
     """A network for all the rows, and held-out predictions of what `build` makes of such networks.
+    The networks learn `targets`, which has the same rows.
 
     Few rows are all held out, a fifth at a time. Of many, one share is enough, and the network
     that was trained on the others then takes them in.
@@ -97,20 +98,21 @@ def cross_fit(
     folds = deal_folds(data.x, 5 if few else max(10, n // 20_000), rng)[: None if few else 1]
     parts, epochs = [], []
     for index, fold in enumerate(folds):
-        training = data[all_but(fold, len(data.x))]
-        network, best = _train_until_best(training, data[fold], job.stage(index, len(folds) + few))
-        posterior, noise = build(network, training)
+        others = all_but(fold, len(data.x))
+        training, stage = targets[others], job.stage(index, len(folds) + few)
+        network, best = _train_until_best(training, targets[fold], stage)
+        posterior, noise = build(network, training if targets is data else data[others])
         parts.append(posterior.moments(data.x[fold]))
         epochs.append(best)
     mean, var = (np.concatenate(arrays) for arrays in zip(*parts, strict=True))
     if few:
-        network = _new_network(data, job)
-    _train(network, data, int(np.median(epochs)) if few else 1 + epochs[0] // 5, job)
+        network = _new_network(targets, job)
+    _train(network, targets, int(np.median(epochs)) if few else 1 + epochs[0] // 5, job)
     return network, HeldOut(np.concatenate(folds), mean, var, noise)
 
 
-def describe_network(network: Network) -> str:
-    return "-".join(map(str, [network.n_inputs, *(each.n_outputs for each in network.layers[::2])]))
+def describe_network(network: Network, n_outputs: int) -> str:
+    return "-".join(map(str, [*(each.n_inputs for each in network.layers[::2]), n_outputs]))
 
 
 class Features:
@@ -140,7 +142,7 @@ class DiagonalPosterior(Posterior):
 
     @classmethod
     def fit(cls, data: Data, job: Job, reweigh: Reweigh) -> tuple[Self, HeldOut]:
-        network, held = cross_fit(data, job, cls.of)
+        network, held = cross_fit(data, job, cls.of, data)
         reweigh(held)
         return cls.of(network, data)[0], held
 
@@ -201,7 +203,7 @@ class DiagonalPosterior(Posterior):
         return self.network.n_inputs, self.network.n_outputs
 
     def describe(self) -> str:
-        return describe_network(self.network)
+        return describe_network(self.network, self.network.n_outputs)
 
     def state(self) -> State:
         return {"network": self.network._state(), "noise": self.noise}

@@ -25,6 +25,19 @@ from tagi_cy.surrogate.settings import Settings
 
 # Each costs a decomposition. More outputs weigh the rows by the mean of their learned patterns.
 MOST_PATTERNS = 64
+MIXTURES = 128
+
+
+def _mixtures(data: Data, job: Job) -> Data:
+    """What the features are learned on. TAGI takes each output for independent evidence, and
+    thousands that are alike would freeze it. A few random mixtures need the same features."""
+    width = data.y.shape[1]
+    if width <= 2 * MIXTURES:
+        return data
+    mixing = np.random.default_rng(job.seed).choice([-1, 1], (width, MIXTURES)) / width**0.5
+    noise = data.noise.mean(axis=1, keepdims=True) if data.noise is not None else None
+    y = data.y @ mixing
+    return Data(data.x, y, None if noise is None else np.broadcast_to(noise, y.shape), data.known)
 
 
 def _sums(features: Features, data: Data, levels: Array, job: Job) -> Sums:
@@ -75,7 +88,8 @@ class LastLayerPosterior(Posterior):
             output, noise = regress(sums, rows.known * own, job.settings.prior_scale)
             return cls(features, sums, own, output), noise
 
-        network, held = cross_fit(plane.rest(data) if plane else data, job, build)
+        rest = plane.rest(data) if plane else data
+        network, held = cross_fit(rest, job, build, _mixtures(rest, job))
         if first is not None:
             plane, held = first.blend(data, held, job)
         features, data = Features(network), reweigh(held)
@@ -131,7 +145,9 @@ class LastLayerPosterior(Posterior):
         return self.features.network.n_inputs, len(self.output.weights)
 
     def describe(self) -> str:
-        return describe_network(self.features.network) + " and a plane" * bool(self.plane)
+        return describe_network(self.features.network, self.widths[1]) + " and a plane" * bool(
+            self.plane
+        )
 
     def state(self) -> State:
         return self.output._asdict() | {
