@@ -58,7 +58,9 @@ def test_a_power_law_is_found_from_few_runs():
     ],
 )
 def test_noise_free_intervals_stay_calibrated(posterior, n, iterations):
-    models = (fitted(posterior, n, 0, design, iterations) for design in range(3 if n < 500 else 1))
+    # One small design's coverage is off by several points, so the median needs many of them.
+    designs = 1 if n >= 500 else 3 if iterations else 9
+    models = (fitted(posterior, n, 0, design, iterations) for design in range(designs))
     assert 0.90 <= np.median([model.validate(*TEST).coverage for model in models]) <= 0.99
 
 
