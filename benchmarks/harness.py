@@ -28,6 +28,7 @@ class Session:
     quick: bool
     fresh: bool
     data: Path | None
+    runs: Path | None
     images: Path | None
     networks: list[str] | None
 

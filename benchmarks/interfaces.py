@@ -76,7 +76,7 @@ def surrogate_fits() -> Cases:
 
     def update(kind: str, factor: int) -> Call:
         fitted, rows = model(kind)._state(), data(10 * factor)
-        return lambda: tg.Surrogate._from_state(fitted).update(*rows)
+        return lambda: tg.Surrogate._rebuilt(fitted).update(*rows)
 
     for kind, sizes, axis in [
         ("full", (700, 5, 1), 0),

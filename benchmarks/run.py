@@ -9,7 +9,7 @@ from harness import Session
 import tagi_cy as tg
 
 NAMES = ["training", "quality", "covariance", "latency", "products", "approximation"]
-NAMES += ["accuracy", "regression", "surrogate_speed", "studies"]
+NAMES += ["kriging_accuracy", "accuracy", "regression", "surrogate_speed", "studies"]
 NAMES += ["sampled_speed", "uncertainty", "convolution", "images", "cluster", "exported"]
 NAMES += ["sweep", "interfaces"]
 
@@ -20,6 +20,7 @@ def main() -> None:
     parser.add_argument("--quick", action="store_true", help="finish within five minutes")
     parser.add_argument("--fresh", action="store_true", help="measure finished rows again")
     parser.add_argument("--data", type=Path, help="folder of UCI .npz files")
+    parser.add_argument("--runs", type=Path, help="folder of tables of runs, as .npz files")
     parser.add_argument("--images", type=Path, help="folder of MNIST's or CIFAR-10's files")
     parser.add_argument("--networks", nargs="+", help="of the image networks (default: all)")
     parser.add_argument("--results", type=Path, default=Path(__file__).parent / "results")
@@ -32,6 +33,7 @@ def main() -> None:
         options.quick,
         options.fresh,
         options.data,
+        options.runs,
         options.images,
         options.networks,
     )

@@ -1,4 +1,4 @@
-"""Surrogate's time to fit, predict and update beside scikit-learn's Kriging, and on large data."""
+"""Surrogate's time to fit, predict and update beside Kriging and BoTorch, and on large data."""
 
 import copy
 import functools
@@ -22,7 +22,7 @@ PROBLEMS = [
     Problem("Borehole", 200),
     Problem("WingWeight", 200),
     Problem("Piston", 1000),
-    Problem("Borehole", 2000),
+    Problem("Borehole", 1000),
 ]
 # Rows, inputs and outputs: each large size beside a tenth of it.
 SIZES = [(100_000, 8, 1), (1_000_000, 8, 1), (5000, 100, 1), (5000, 1000, 1)]
@@ -37,18 +37,24 @@ def time_ours(problem: Problem, seconds: float) -> tuple[float, float]:
 
 
 def time_kriging(problem: Problem, seconds: float) -> tuple[float, float]:
-    """From a single start, which is its fastest."""
-    from peers.surrogates import sklearn_kriging
+    from peers.kriging import kriging
 
     x, y, x_test, _ = problem.data(0)
-    fit = functools.partial(sklearn_kriging, nuggets=(1e-3,))
-    fit(x[:20], y[:20])
-    predict, elapsed = timed(lambda: fit(x, y))
+    predict, elapsed = timed(lambda: kriging(x, y))
     return elapsed, median_time(lambda: predict(x_test), seconds / 4) / len(x_test)
 
 
-def time_both(problem: Problem, seconds: float) -> list:
-    return [at_each_thread_count(timer, problem, seconds) for timer in (time_ours, time_kriging)]
+def time_botorch(problem: Problem, seconds: float) -> float:
+    from peers.kriging import botorch_process
+
+    x, y, *_ = problem.data(0)
+    botorch_process(x[:20], y[:20])
+    return timed(lambda: botorch_process(x, y))[1]
+
+
+def time_all(problem: Problem, seconds: float) -> list:
+    timers = time_ours, time_kriging, time_botorch
+    return [at_each_thread_count(timer, problem, seconds) for timer in timers]
 
 
 def compare_update(problem: Problem, designs: int) -> list[float]:
@@ -72,23 +78,17 @@ def time_large(n: int, n_inputs: int, n_outputs: int) -> list[float]:
 
 def main(session: Session) -> None:
     print_header(
-        "Surrogate beside scikit-learn's Kriging",
-        *(
-            "function, runs",
-            "fit, s",
-            "Kriging",
-            "x Kriging",
-            "predict, µs",
-            "Kriging",
-            "x Kriging",
-        ),
+        "Surrogate beside Kriging and BoTorch",
+        *("function, runs", "fit, s", "Kriging", "BoTorch", "x the faster"),
+        *("predict, µs", "Kriging", "x Kriging"),
     )
     for problem in PROBLEMS[: 2 if session.quick else None]:
-        key, measure = f"speed-{problem}", functools.partial(time_both, problem, session.seconds)
-        ours, kriging = session.row(key, measure)
+        key, measure = f"speed-{problem}", functools.partial(time_all, problem, session.seconds)
+        ours, kriging, botorch = session.row(key, measure)
         (fit, predict), (peer_fit, peer_predict) = ours[-1], np.min(kriging, axis=0)
-        cells = fit, peer_fit, peer_fit / fit, 1e6 * predict, 1e6 * peer_predict
-        print_row(f"{problem.name}, {problem.runs}", *cells, peer_predict / predict)
+        fits = fit, peer_fit, min(botorch), min(peer_fit, *botorch) / fit
+        predictions = 1e6 * predict, 1e6 * peer_predict, peer_predict / predict
+        print_row(f"{problem.name}, {problem.runs}", *fits, *predictions)
 
     print_header("Ten more runs", "function, runs", "x faster than a refit", "RMSE over a refit's")
     for problem in PROBLEMS[: 1 if session.quick else 3]:

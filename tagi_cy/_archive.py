@@ -16,17 +16,13 @@ import numpy as np
 from numpy.lib import format as npy
 from numpy.typing import NDArray
 
+from tagi_cy._migrations import FORMAT_VERSION, NewerFormatError, migrate, require_readable
 from tagi_cy._types import State
 from tagi_cy._version import __version__
 
 FORMAT = "tagi_cy"
-FORMAT_VERSION = 1
 DESCRIPTION = "model.json"
 MAX_DESCRIPTION_BYTES = 2**26
-
-
-class NewerFormatError(Exception):
-    pass
 
 
 def _write(file: IO[bytes], kind: str, state: State) -> None:
@@ -104,7 +100,7 @@ def reading(path: str | os.PathLike[str]) -> Iterator[IO[bytes]]:
         try:
             yield file
         except NewerFormatError as error:
-            raise ValueError(f"{path} {error}") from None
+            raise ValueError(f"{path} {error.reason}") from None
         except MemoryError:
             raise
         except Exception as error:  # damage can surface as any error of zip, JSON or NumPy
@@ -115,7 +111,7 @@ def reading(path: str | os.PathLike[str]) -> Iterator[IO[bytes]]:
 
 
 def read_archive(file: IO[bytes]) -> tuple[str, State]:
-    """The model's kind and state."""
+    """The model's kind, and its state in today's format."""
     with zipfile.ZipFile(file) as archive:
         members = _Members(archive, os.fstat(file.fileno()).st_size)
         if DESCRIPTION not in archive.namelist():
@@ -124,9 +120,6 @@ def read_archive(file: IO[bytes]) -> tuple[str, State]:
             document = json.load(member)
         if document["format"] != FORMAT:
             raise ValueError("it is in another program's format")
-        if document["version"] > FORMAT_VERSION:
-            raise NewerFormatError(
-                f"has format version {document['version']}, from a newer tagi_cy; this one "
-                f"({__version__}) reads up to version {FORMAT_VERSION}. Upgrade tagi_cy."
-            )
-        return document["kind"], members.resolve(document["model"])
+        require_readable(document["version"])  # before its arrays are looked for
+        kind, state = document["kind"], members.resolve(document["model"])
+        return kind, migrate(kind, state, document["version"])

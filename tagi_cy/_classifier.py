@@ -236,9 +236,9 @@ class Classifier(Saved):
         }
 
     @classmethod
-    def _from_state(cls, state: State) -> Self:
+    def _rebuilt(cls, state: State) -> Self:
         kind, network = state["network"]
-        model = cls(NETWORKS[kind]._from_state(network), classes=state["classes"])
+        model = cls(NETWORKS[kind]._rebuilt(network), classes=state["classes"])
         model.temperature = check.real_number(state["temperature"], "temperature", least=1e-9)
         return model
 

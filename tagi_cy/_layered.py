@@ -307,7 +307,7 @@ class LayeredModel(Model):
         }
 
     def _become(self, state: State) -> None:
-        vars(self).update(vars(self._from_state(state)), _n_threads=self._n_threads)
+        vars(self).update(vars(self._rebuilt(state)), _n_threads=self._n_threads)
 
     def _restore(self, state: State) -> Self:
         """What `_state` has here, and the constructor does not take."""

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 from numpy.typing import ArrayLike
 
 from tagi_cy._archive import write_archive
+from tagi_cy._migrations import FORMAT_VERSION, migrate
 from tagi_cy._results import Prediction
 from tagi_cy._runs import Columns
 from tagi_cy._types import Array, Names, State
@@ -15,6 +16,10 @@ from tagi_cy._validation import whole_number
 
 if TYPE_CHECKING:
     from tagi_cy._network import Network
+
+
+class ReliabilityWarning(UserWarning):
+    """A result should not be taken at face value. A study's `notes` say the same."""
 
 
 class Layerwise(NamedTuple):
@@ -31,7 +36,13 @@ class Saved(ABC):
 
     @classmethod
     @abstractmethod
-    def _from_state(cls, state: State) -> Self: ...
+    def _rebuilt(cls, state: State) -> Self:
+        """From a state of today's format."""
+
+    @classmethod
+    def _from_state(cls, state: State, version: int = 1) -> Self:
+        """From a state of any version. Pickles name this method; those of version 1 pass none."""
+        return cls._rebuilt(migrate(cls.__name__, state, version))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the whole model to one file, which `tagi_cy.load` opens."""
@@ -119,4 +130,5 @@ class Model(Saved):
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A file moves between machines and so has no thread count; a copy keeps it.
-        return type(self)._from_state, (self._state(),), {"_n_threads": self._n_threads}
+        own = {"_n_threads": self._n_threads}
+        return type(self)._from_state, (self._state(), FORMAT_VERSION), own

@@ -182,7 +182,7 @@ class Network(LayeredModel):
         return super()._state() | {"noise_head": head, "rule": self.rule, "noise": self._noise}
 
     @classmethod
-    def _from_state(cls, state: State) -> Self:
+    def _rebuilt(cls, state: State) -> Self:
         network = cls(
             rebuild(state["layers"]),
             heteroscedastic=state["noise_head"] is not None,

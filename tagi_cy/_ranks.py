@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tagi_cy._extras import import_extra
 from tagi_cy._kernels.crew import processors
@@ -42,8 +43,13 @@ class Ranks:
         """Rank 0's value. Different processors round differently, and must not decide apart."""
         return value if self.comm is None else self.large.bcast(value if self.rank == 0 else None)
 
-    def stack(self, rows: Array) -> Array:
+    def stack(self, rows: NDArray[Any]) -> NDArray[Any]:
         return rows if self.comm is None else np.concatenate(self.large.allgather(rows))
+
+    def own_part(self, count: int) -> slice:
+        """Where this rank's rows, which are that many, lie among the stacked ones."""
+        first = sum(self.gather(count)[: self.rank])
+        return slice(first, first + count)
 
     def add_in_place(self, array: Array) -> None:
         for first in range(0, len(array) if self.comm else 0, MESSAGE):

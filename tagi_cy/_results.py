@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable
 from statistics import NormalDist
+from typing import Any
 
 import numpy as np
 
@@ -30,11 +31,14 @@ def _describe(result: object, *names: str) -> str:
 class Prediction:
     """A Gaussian for each row and output. Arrays are (n, Y), or (n,) if y was.
 
-    `epistemic_var` is the model's doubt about the function, which more data reduce.
+    `epistemic_var` is the model's uncertainty about the function, which more data reduce.
     `noise_var` is the scatter of observations about it, which they do not.
+
+    An output that a surrogate fits in logarithms, or within bounds, is Gaussian on that scale. Then
+    `mean` is the median, the variances are measured from it, and `interval` is not symmetric.
     """
 
-    __slots__ = ("_cov", "epistemic_var", "mean", "noise_var")
+    __slots__ = ("_cov", "_outcomes", "epistemic_var", "mean", "noise_var")
 
     def __init__(
         self,
@@ -43,9 +47,11 @@ class Prediction:
         noise_var: Array,
         *,
         cov: Callable[[], Array] | None = None,
+        outcomes: Callable[[Any, bool], Array] | None = None,
     ) -> None:
-        """`cov` computes the covariances, unless the outputs are independent."""
-        self._cov = cov
+        """`cov` computes the covariances, unless the outputs are independent, and `outcomes`
+        serves `at_score`, unless they are Gaussian."""
+        self._cov, self._outcomes = cov, outcomes
         self.mean = mean
         self.epistemic_var = epistemic_var
         self.noise_var = noise_var
@@ -65,12 +71,26 @@ class Prediction:
             return self._cov()
         return _diagonal_matrices(self.var if self.mean.ndim == 2 else self.var[:, None])
 
+    def at_score(self, score: Any, noise: bool = True) -> Array:
+        """The values at a standard normal score.
+
+        Parameters
+        ----------
+        score : float or ndarray
+            It broadcasts against `mean`. At 1.96, the result is the 97.5% quantile.
+        noise : bool
+            Whether of a new observation, or of the noise-free function.
+        """
+        if self._outcomes is not None:
+            return self._outcomes(score, noise)
+        return np.asarray(self.mean + score * np.sqrt(self.var if noise else self.epistemic_var))
+
     def interval(self, level: float = 0.95) -> tuple[Array, Array]:
         """The central interval that holds a new observation with the probability `level`."""
         if not 0 < level < 1:
             raise ValueError(f"level must lie between 0 and 1, such as 0.95, not {level}.")
-        half_width = -NormalDist().inv_cdf((1 - level) / 2) * self.std
-        return self.mean - half_width, self.mean + half_width
+        score = NormalDist().inv_cdf((1 - level) / 2)
+        return self.at_score(score), self.at_score(-score)
 
     def __repr__(self) -> str:
         return _describe(self, "mean", "std")

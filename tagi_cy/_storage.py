@@ -3,8 +3,9 @@
 import os
 from typing import Any
 
-from tagi_cy._archive import NewerFormatError, read_archive, reading
+from tagi_cy._archive import read_archive, reading
 from tagi_cy._classifier import NETWORKS, Classifier
+from tagi_cy._migrations import NewerFormatError
 from tagi_cy._model import Saved
 from tagi_cy.surrogate import Surrogate
 
@@ -17,4 +18,4 @@ def load(path: str | os.PathLike[str]) -> Any:
         kind, state = read_archive(file)
         if kind not in KINDS:
             raise NewerFormatError(f"holds a {kind!r}, which needs a newer tagi_cy.")
-        return KINDS[kind]._from_state(state)
+        return KINDS[kind]._rebuilt(state)

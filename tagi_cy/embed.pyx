@@ -43,7 +43,7 @@ cdef class Evaluator:
                 f"An Evaluator takes a Network, not {type(network).__name__}. For a Surrogate, "
                 "use tagi_cy.export_c."
             )
-        network = Network._from_state(network._state() | {"dtype": "float64"})
+        network = Network._rebuilt(network._state() | {"dtype": "float64"})
         cdef Plan plan = network._plan
         cdef Rule rule = network._rule_code
         self.n_inputs, self.n_outputs = plan.n_inputs, plan.n_outputs

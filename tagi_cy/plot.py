@@ -1,6 +1,6 @@
 """Pictures of models and studies. Each draws on `ax`, or on a new figure, and returns the axes."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from statistics import NormalDist
 from typing import Any
 
@@ -36,6 +36,10 @@ def _output(study: Study, output: Column) -> tuple[int, str]:
     return k, _plain(study.output_names[k])
 
 
+def _column(values: Array, k: int) -> Array:
+    return values if values.ndim == 1 else values[:, k]
+
+
 def prediction(
     model: Model,
     along: Column = None,
@@ -45,7 +49,7 @@ def prediction(
     output: Column = None,
     ax: Any = None,
 ) -> Any:
-    """The mean along one input, with 95% bands of the doubt alone and with the noise.
+    """The mean along one input, with 95% bands with the noise and without.
 
     The other inputs stay `at` a point. It and the `limits` default to the middle and the ends of
     the training data.
@@ -65,19 +69,11 @@ def prediction(
         ends[:, j] if limits is None else limits,
     )
     x[:, j] = np.linspace(low, high, 200)
-    (mean, doubt, noise), ax = (a[:, k] for a in study.moments(x)), _axes(ax)
-    bands = (doubt + noise, "#F7DFA8", "with noise"), (doubt, "#A9C0E6", "doubt alone")
-    for var, colour, label in bands:
-        half = 1.96 * np.sqrt(var)
-        ax.fill_between(
-            x[:, j],
-            mean - half,
-            mean + half,
-            color=colour,
-            linewidth=0,
-            label=f"95%, {label}",
-        )
-    ax.plot(x[:, j], mean, color=BLUE, label="mean")
+    p, ax = model.predict(x), _axes(ax)
+    for noise, colour, label in (True, "#F7DFA8", "with noise"), (False, "#A9C0E6", "without"):
+        low, high = (_column(p.at_score(score, noise), k) for score in (-1.96, 1.96))
+        ax.fill_between(x[:, j], low, high, color=colour, linewidth=0, label=f"95%, {label}")
+    ax.plot(x[:, j], _column(p.mean, k), color=BLUE, label="mean")
     ax.set(xlabel=_plain(study.input_names[j]), ylabel=name)
     ax.legend()
     return ax
@@ -85,25 +81,25 @@ def prediction(
 
 def _compared(
     model: Model, x: ArrayLike, y: ArrayLike, output: Column
-) -> tuple[Array, Array, Array, str]:
-    """One output's observed values, predicted means and stds, and name."""
-    study = Study.of(model, judge=False)
-    k, name = _output(study, output)
+) -> tuple[Array, Callable[[float], Array], str]:
+    """One output's observed values, its predictions at a standard normal score, and its name."""
+    k, name = _output(Study.of(model, judge=False), output)
     runs = read_runs(x, y, None, False, model._columns, (model.n_inputs, model.n_outputs))
-    mean, doubt, noise = (a[:, k] for a in study.moments(runs.x))
-    return runs.y[:, k], mean, np.sqrt(doubt + noise), name
+    p = model.predict(runs.x)
+    return runs.y[:, k], lambda score: _column(p.at_score(score), k), name
 
 
 def parity(
     model: Model, x: ArrayLike, y: ArrayLike, *, output: Column = None, ax: Any = None
 ) -> Any:
     """Predicted against observed, with 95% intervals, for up to 2,000 unseen runs."""
-    truth, mean, std, name = _compared(model, x, y, output)
+    truth, at_score, name = _compared(model, x, y, output)
+    low, mean, high = map(at_score, (-1.96, 0, 1.96))
     ax, shown = _axes(ax), slice(None, None, 1 + (len(truth) - 1) // MOST_POINTS)
     ax.errorbar(
         truth[shown],
         mean[shown],
-        1.96 * std[shown],
+        np.array([mean - low, high - mean])[:, shown],
         fmt="o",
         markersize=3,
         color=BLUE,
@@ -120,12 +116,10 @@ def calibration(
     model: Model, x: ArrayLike, y: ArrayLike, *, output: Column = None, ax: Any = None
 ) -> Any:
     """The share of unseen runs that each central interval holds, beside what chance allows."""
-    truth, mean, std, name = _compared(model, x, y, output)
+    truth, at_score, name = _compared(model, x, y, output)
     levels, ax = np.linspace(0.01, 0.99, 99), _axes(ax)
-    covered = [
-        np.mean(abs(truth - mean) <= NormalDist().inv_cdf((1 + level) / 2) * std)
-        for level in levels
-    ]
+    scores = (NormalDist().inv_cdf((1 + level) / 2) for level in levels)
+    covered = [np.mean((at_score(-z) <= truth) & (truth <= at_score(z))) for z in scores]
     chance = 1.96 * np.sqrt(levels * (1 - levels) / len(truth))
     ax.fill_between(levels, levels - chance, levels + chance, color="0.85", label="if calibrated")
     ax.plot(levels, covered, color=BLUE, label="observed")

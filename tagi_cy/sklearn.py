@@ -62,7 +62,7 @@ class TAGIRegressor(base.MultiOutputMixin, base.RegressorMixin, base.BaseEstimat
         return self
 
     def predict(self, X: ArrayLike, return_std: bool = False) -> Array | tuple[Array, Array]:
-        """The std is that of a new observation: doubt and noise together."""
+        """The std is that of a new observation: epistemic variance and noise together."""
         x = _rows(self, X)
         if not return_std:
             return self.model_.predict_mean(x)

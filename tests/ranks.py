@@ -3,6 +3,7 @@
 import os
 import sys
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -89,8 +90,24 @@ def large_surrogates_are_scaled_and_calibrated_on_all_rows():
         scores = model.fit(x[mine], y[mine], noise, comm=WORLD).validate(*new)
         assert scores.q2 > 0.8
         assert 0.9 < scores.coverage < 0.985
-        assert_close(model._fitted.inputs.scale / x.std(axis=0), np.ones(3), 1e-9)
+        assert_close(model._fitted.encoder.scaling.scale / x.std(axis=0), np.ones(3), 1e-9)
         assert_same_everywhere(model, x[:9])
+
+
+def a_mixed_committee_names_a_bad_run_by_its_row_among_all_ranks():
+    x, y = runs(2600, noise=0.02)
+    x[:, 1], y[2000] = np.round(x[:, 1] / 2), -9999
+    mine = shards([1000, 1600, 0][:SIZE])[RANK]
+    with (
+        mock.patch("tagi_cy.surrogate.recipe.WORK", 1e6),
+        mock.patch("tagi_cy.surrogate.hyperparameters.STEPS", 6),
+    ):
+        model = tg.Surrogate(iterations=3, hidden=6).fit(x[mine], y[mine], comm=WORLD)
+    held = model.cross_validation
+    assert (held.outliers, held.mean.shape, len(held.notes)) == ([2000], (2600,), 1)
+    scored = ~np.isnan(held.mean) & (y > 0)
+    assert np.sqrt(np.mean((held.mean - y)[scored] ** 2)) == pytest.approx(held.rmse)
+    assert_same_everywhere(model, x[:9])
 
 
 def propagation_is_spread():
@@ -141,6 +158,7 @@ CASES = [
     local_steps_learn_nearly_as_well,
     a_full_surrogate_is_that_of_one_process,
     large_surrogates_are_scaled_and_calibrated_on_all_rows,
+    a_mixed_committee_names_a_bad_run_by_its_row_among_all_ranks,
     propagation_is_spread,
     a_mistake_on_one_rank_raises_on_all,
     ranks_share_the_cores,

@@ -1,6 +1,7 @@
 """The exported C and Fortran, compiled and run beside Python."""
 
 import ctypes
+import re
 import shutil
 import subprocess
 
@@ -8,6 +9,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import reference
+from scipy.spatial.distance import cdist
 from support import ACTIVATIONS_AND_RULES, dense, random_covariance, runs, toy_data
 
 import tagi_cy as tg
@@ -105,9 +107,56 @@ def test_a_surrogate_with_a_plane_and_known_noise(tmp_path):
     x, y = toy_data(150, 9, 2, noise=0.001)
     y[:, 0] += 5 * x[:, 0]
     model = tg.Surrogate("last_layer", iterations=15).fit(x, y, 0.001)
-    assert model._fitted.posterior.plane.taken.tolist() == [1, 0]
+    assert model._fitted.committee.seats[0].member.plane.taken.tolist() == [1, 0]
     model._fitted.calibration.flat[:] = 0.01, 0.02
     check(model, x, tmp_path)
+
+
+def test_logarithms_bounds_and_what_a_design_cannot_show(tmp_path):
+    rng = np.random.default_rng(0)
+    u, x = rng.random((70, 4)), np.zeros((70, 4))
+    x[:, 0], x[:, 1] = 10 ** (4 * u[:, 0]), np.floor(4 * u[:, 1])
+    x[:15, 2], x[15:30, 3] = u[:15, 2], u[15:30, 3]
+    t = 4 * u[:, 0] + np.sin(x[:, 1]) + x[:, 2] - x[:, 3] + 0.02 * rng.normal(size=70)
+    y = np.column_stack(
+        [np.exp(1.2 * t), 1 / (1 + np.exp(5 - 2 * t)), np.maximum(t, 1), -np.exp(1.2 * t)]
+    )
+    y[:, [0, 3]] /= y[:, 0].std()
+    model = tg.Surrogate(iterations=9, output_bounds={1: (0, 1), 2: (1, None)}).fit(x, y)
+    fitted = model._fitted
+    assert fitted.encoder.logged.tolist() == [0]
+    assert np.isfinite(fitted.transform.ends).tolist() == [[1, 1, 0, 0], [0, 1, 0, 1]]
+    assert (fitted.gaps.columns.tolist(), fitted.gaps.pairs.tolist()) == ([1], [[2, 3]])
+    points = np.column_stack([100 + 20 * u[:, 0], 3 * u[:, 1], u[:, 2:]])
+    check(model, points, tmp_path)
+
+
+def test_members_that_screen_their_inputs_beside_a_wide_one(tmp_path, monkeypatch):
+    for module in "network_training", "process_training", "recipe":
+        monkeypatch.setattr(f"tagi_cy.surrogate.{module}.MOST_INPUTS", 4)
+    monkeypatch.setattr("tagi_cy.surrogate.cross_fit.NEGLIGIBLE", 1e-30)
+    x, y = toy_data(90, 7, 2, noise=0.2)
+    model = tg.Surrogate(iterations=9).fit(x, y)
+    assert {seat.member.name for seat in model._fitted.committee.seats} == {
+        "screened",
+        "last_layer",
+    }
+    check(model, x, tmp_path)
+
+
+def test_no_training_row_is_in_the_source_in_any_of_the_models_units(tmp_path):
+    x, y = runs(40)
+    model = tg.Surrogate(iterations=3).fit(x, y)
+    source = tg.export_c(model, tmp_path)[1].read_text()
+    numbers = np.array(re.findall(r"-?\d+\.\d+(?:e[-+]?\d+)?", source), float)
+    for column in (*x.T, y):
+        assert not np.isin(column, numbers).any()
+    processes = [s.member for s in model._fitted.committee.seats if s.member.name == "process"]
+    assert processes
+    for process in processes:
+        basis = np.empty((40, len(process.weights)))
+        process._kernel.run(model._fitted.encoder(x), basis)
+        assert cdist(process._places(basis), process.centres / process.spacing).min() > 1e-3
 
 
 def test_a_surrogates_fixed_points_agree_with_the_study():

@@ -1,5 +1,7 @@
 """The joint posterior's kernels against plain linear algebra and differences."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import reference
@@ -7,19 +9,19 @@ from support import assert_close, dense, toy_data
 
 import tagi_cy as tg
 from tagi_cy._kernels.condition import Conditioner
-from tagi_cy.surrogate.diagonal import Features
-from tagi_cy.surrogate.last_layer import LastLayerPosterior
-from tagi_cy.surrogate.member import Architecture, Member, Rows
-from tagi_cy.surrogate.plane import PlaneFit
-from tagi_cy.surrogate.posterior import Data, Job
+from tagi_cy.surrogate.data import Data, Job, Rows
+from tagi_cy.surrogate.last_layer import LastLayer
+from tagi_cy.surrogate.network import CEILING, Architecture, SmallNetwork
 from tagi_cy.surrogate.regression import Sums
+from tagi_cy.surrogate.wide import Features
 
 WIDTHS = (3, 7, 5, 1)
 
 
 def make_member(bend=0.3, noise=0.01):
     rng = np.random.default_rng(0)
-    member = Member.start(Architecture(WIDTHS, tg.GELU(), warps=True), 1, noise, rng)
+    member = SmallNetwork.start(Architecture(WIDTHS, tg.GELU(), warps=True), make_rows(9), 1, rng)
+    member = replace(member, noise=noise, shift=0, scale=1, least_noise=None)
     member.theta[:] = rng.normal(0, member.prior_std)
     member.theta[-4:] = bend * np.array([1, -1, 0.5, 1])
     return member
@@ -45,31 +47,31 @@ def test_a_member_is_a_network_between_warps(bend):
         block, theta = np.split(theta, [(units.shape[1] + 1) * n_out])
         units = np.column_stack([units, np.ones(len(x))]) @ block.reshape(-1, n_out)
         units = reference.function(tg.GELU(), units)[0] if n_out > 1 else units
-    assert_close(member.mean(x), np.expm1(bends[3] * units[:, 0]) / bends[3], 1e-12)
+    assert_close(member.mean(x)[:, 0], np.expm1(bends[3] * units[:, 0]) / bends[3], 1e-12)
 
 
 @pytest.mark.parametrize("bend", [0, 1e-4, 0.3, 4])
 def test_derivatives_match_differences(bend):
     member, x = make_member(bend), make_rows(150).x
-    kernel, by_inputs = member.architecture.kernel(), np.empty_like(x)
+    kernel, by_inputs = member.architecture.kernel(CEILING), np.empty_like(x)
     kernel.run(member.theta, x, by_inputs=by_inputs)
     expected = differences(lambda theta: kernel.run(theta, x), member.theta) * member.prior_std
-    assert_close(member.jacobian(x)[1], expected, 1e-7)
-    assert_close(by_inputs, differences(member.mean, x), 1e-7)
+    assert_close(member.by_parameters(x), expected, 1e-7)
+    assert_close(by_inputs, differences(member.mean, x)[0], 1e-7)
 
 
 @pytest.mark.parametrize("n", [30, 2500], ids=["by rows", "by parameters"])
 def test_both_forms_reach_the_mode_and_its_covariance(n):
     member, rows = make_member(noise=0.2), make_rows(n)
-    member = member.improved(rows, 3000, None, False).settled(rows)
-    mean, jacobian = member.jacobian(rows.x)
+    member = member.improved(rows, 3000, False).with_covariance(rows)
+    mean, jacobian = member.mean(rows.x)[:, 0], member.by_parameters(rows.x)
     scaled = jacobian * rows.weight[:, None] / member.noise**0.5
     pull = scaled.T @ ((rows.y - mean) * rows.weight) / member.noise**0.5
     assert_close(pull, member.theta / member.prior_std, 1e-4)
 
     cov = np.linalg.inv(np.eye(len(pull)) + scaled.T @ scaled)
-    assert_close(member.moments(rows.x)[1], np.sum(jacobian @ cov * jacobian, axis=1), 1e-9)
-    conditioner = Conditioner(member.architecture.kernel(), rows.x, rows.y, rows.weight)
+    assert_close(member.moments(rows.x)[1][:, 0], np.sum(jacobian @ cov * jacobian, axis=1), 1e-9)
+    conditioner = Conditioner(member.architecture.kernel(CEILING), rows.x, rows.y, rows.weight)
     determined = np.empty(len(pull))
     conditioner.step(member.theta.copy(), member.prior_std, member.noise, 1.0, determined)
     assert_close(determined, 1 - np.diag(cov), 1e-9)
@@ -86,9 +88,7 @@ def test_the_last_layer_is_bayesian_linear_regression(columns):
     halves = (
         Sums.of(features, features.size, part, part.precisions(levels), job) for part in parts
     )
-    posterior = LastLayerPosterior.solve(
-        features, next(halves) + next(halves), levels, None, True, job
-    )
+    posterior = LastLayer.solve(features, next(halves) + next(halves), levels, None, True, job)
     phi, (mean, var) = features(x), posterior.moments(x)
     for k in range(2):
         cov = np.linalg.inv(np.eye(10) * 10 / 2**2 + phi.T @ (phi / noise[:, [k]]))
@@ -96,12 +96,12 @@ def test_the_last_layer_is_bayesian_linear_regression(columns):
         assert_close(var[:, k], np.sum(phi @ cov * phi, axis=1), 1e-9)
 
 
-def test_the_plane_leaves_a_row_out_as_a_refit_would():
-    x, y = toy_data(30, 8, 1, noise=0.1)
-    data, job = Data(x, y, None, known=False), Job(tg.Surrogate()._settings, 0, 1, print)
-    fit, design = PlaneFit.of(data, np.ones(1), job), np.column_stack([x, np.ones(30)])
-    bases, variances, _ = fit.regression
-    precision = (bases[0] / variances) @ bases[0].T - np.outer(design[0], design[0]) / fit.noise
-    moved = np.linalg.solve(precision, design[0])
-    expected = moved @ design[1:].T @ y[1:, 0] / fit.noise[0], moved @ design[0]
-    np.testing.assert_allclose(np.array(fit._left_out(data))[:, 0, 0], expected, 1e-6)
+def test_a_capped_warp_is_the_same_on_the_rows_and_straight_beyond():
+    member, x = make_member(bend=1.5), make_rows(150).x
+    y = member.mean(x)[:, 0]
+    capped = member.capped(Rows(x, y, np.ones(150)))
+    assert_close(capped.mean(x)[:, 0], y, 1e-12)
+    member.theta[-5] += 9  # the output's bias
+    high = capped.mean(x)
+    member.theta[-5] += 1
+    assert_close(capped.mean(x) - high, np.full((150, 1), 2 * (1 + 1.5 * max(y.max(), 0))), 1e-9)

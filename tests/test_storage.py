@@ -135,10 +135,16 @@ SAVED = Path(__file__).parent / "saved"
 PREDICTIONS = json.loads((SAVED / "predictions.json").read_text())
 
 
+def opened(name):
+    path = SAVED / name
+    return pickle.loads(path.read_bytes()) if path.suffix == ".pickle" else tg.load(path)
+
+
+@pytest.mark.parametrize("again", [False, True], ids=["as it is", "saved again"])
 @pytest.mark.parametrize("name", PREDICTIONS)
-def test_files_of_every_format_version_predict_as_when_they_were_saved(name):
+def test_files_of_every_format_version_predict_as_when_they_were_saved(name, again, tmp_path):
     expected = PREDICTIONS[name]
-    model, x = tg.load(SAVED / name), expected["x"]
+    model, x = through_file(opened(name), tmp_path) if again else opened(name), expected["x"]
     if isinstance(model, tg.Classifier):
         np.testing.assert_allclose(model.predict_proba(x)[0], expected["probabilities"], 1e-9)
         return
@@ -149,5 +155,24 @@ def test_files_of_every_format_version_predict_as_when_they_were_saved(name):
     )
 
 
+@pytest.mark.parametrize(
+    "name", ["1-full.tagi", "1-last_layer.tagi", "1-plane.tagi", "1-surrogate.pickle"]
+)
+def test_a_surrogate_of_version_1_goes_on_learning(name):
+    model = opened(name)
+    x, before = model.bounds.mean(axis=0), model.cross_validation
+    y = model.predict_mean(x)
+    noise = 0.1 if model._fitted.noise_known else None
+    assert (before.mean, list(before.outliers)) == (None, [])
+    assert model.update(x, y, noise).cross_validation.n_rows == before.n_rows + 1
+    assert np.all(abs(model.predict_mean(x) - y) < 3 * before.rmse)
+
+
+def test_a_newer_pickle_is_refused():
+    rebuild, (state, version), _ = dense([1, 1]).__reduce__()
+    with pytest.raises(ValueError, match=f"version {version + 1}, from a newer tagi_cy"):
+        rebuild(state, version + 1)
+
+
 def test_every_kind_of_model_has_a_saved_file():
-    assert {type(tg.load(SAVED / name)).__name__ for name in PREDICTIONS} == set(tg._storage.KINDS)
+    assert {type(opened(name)).__name__ for name in PREDICTIONS} == set(tg._storage.KINDS)

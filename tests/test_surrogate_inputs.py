@@ -52,6 +52,9 @@ def test_constant_columns_and_a_handful_of_rows(posterior, n):
     assert not p.std[:, 1].any()
     assert model.validate(x[:n], y[:n]).coverage[0] > 0.9
     assert model.cross_validation.q2[1] == 1
+    if posterior == "full":  # which keeps its runs, and fits again
+        assert model.update(x + 1, y).cross_validation.n_rows == n + 60
+        return
     with pytest.raises(ValueError, match="Column 3 of x was constant"):
         model.update(x + 1, y)
 
@@ -133,6 +136,11 @@ BAD_CALLS = {
     "positive scales": lambda: quick(x_scaling=(0, 0)),
     "1 or 3 centres": lambda: quick(x_scaling=([0, 0], 1)).fit(X, Y),
     "if, and only if": lambda: quick().fit(X, Y, 0.1).update(X, Y),
+    "must be a pair": lambda: quick(output_bounds=3),
+    "low end below the high": lambda: quick(output_bounds={0: (1, 1)}),
+    "a number or None": lambda: quick(output_bounds=("0", 1)),
+    "names 'flow', but the outputs are": lambda: quick(output_bounds={"flow": (0, 1)}).fit(X, Y),
+    "at row 0, column 0, outside its output_bounds": lambda: quick(output_bounds=(0, 1)).fit(X, Y),
     "far outside": lambda: quick().fit(X, Y).predict(X * 1e300),
     r"would need [\d,.]+ GB": lambda: quick("full", hidden=[1000, 1000]).fit(X, Y),
 }

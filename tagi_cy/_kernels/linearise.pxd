@@ -19,6 +19,7 @@ cdef class Linearisation:
     cdef cnp.ndarray places, vector, scratch
     cdef Py_ssize_t n_parameters
     cdef bint warps
+    cdef public double floor, ceiling  # where the inputs' and the output's warps turn straight
 
     cdef int begin(self) except -1
     cdef int end(self) except -1

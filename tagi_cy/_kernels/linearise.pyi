@@ -2,6 +2,8 @@ from tagi_cy._kernels.plan import Plan
 from tagi_cy._types import Array, Indices
 
 class Linearisation:
+    floor: float
+    ceiling: float
     def __init__(self, plan: Plan, places: Indices, warps: bool) -> None: ...
     def run(
         self,
@@ -15,4 +17,4 @@ class Linearisation:
         self, theta: Array, x: Array, scale: Array, factor: Array
     ) -> tuple[Array, Array]: ...
 
-def warp(table: object, values: Array, bends: Array, of_outputs: bool) -> Array: ...
+def warp(table: object, values: Array, bends: Array, limit: float, of_outputs: bool) -> Array: ...

@@ -2,8 +2,8 @@
 
 Each input passes log(1 + κ x)/κ and the output passes (exp(κ g) − 1)/κ, each with its own
 bend κ. At κ = 0 they are the identity, and at κ = std/mean of the raw column they are its
-logarithm and exponential, which turn products and powers into sums. Both go on straight where
-they would leave their domain or overflow.
+logarithm and exponential, which turn products and powers into sums. Both go on straight from a
+limit, so that neither leaves its domain or runs away.
 
 The parameters θ are each dense layer's weights (in, out) and biases, and then the bends.
 """
@@ -29,14 +29,14 @@ cdef enum:
     FACTOR_BLOCK = 256  # rows that share one reading of the posterior's factor
 
 
-def warp(table, cnp.ndarray values, cnp.ndarray bends, bint of_outputs):
+def warp(table, cnp.ndarray values, cnp.ndarray bends, double limit, bint of_outputs):
     """Each column of a contiguous array through its warp, with a float64 table of kernels."""
     cdef Kernels* kernels = <Kernels*>PyCapsule_GetPointer(table, "tagi_cy.Kernels")
     cdef cnp.ndarray result = np.empty_like(values), slopes = np.empty_like(bends)
     cdef Warp function = kernels.warp_outputs if of_outputs else kernels.warp_inputs
     cdef Py_ssize_t width = len(bends), i
     for i in range(len(values)):
-        function(width, data(values) + i * width, data(bends),
+        function(width, data(values) + i * width, data(bends), limit,
                  Warped(data(result) + i * width, data(slopes), NULL))
     return result
 
@@ -95,13 +95,13 @@ cdef class Linearisation:
         if wanted.parameters != NULL:
             warped.by_bend = bends + 3 * plane
         if self.warps:
-            p.kernels.warp_inputs(p.rows * d, x, bends, warped)
+            p.kernels.warp_inputs(p.rows * d, x, bends, self.floor, warped)
         p.kernels.move_runs(p.rows, d, warped.value if self.warps else <double*>x, 8 * d,
                             inputs.mean, inputs.row_step, False)
         self.plan.forward(p, self.plan.output)
         for i in range(p.rows):
             warped.value[last + i] = row_of(output, output.mean, i)[0]
-        p.kernels.warp_outputs(p.rows, warped.value + last, bends + last,
+        p.kernels.warp_outputs(p.rows, warped.value + last, bends + last, self.ceiling,
                                Warped(out, warped.slope + last, bends + 3 * plane + last))
         if wanted.parameters == NULL and wanted.inputs == NULL:
             return

@@ -73,6 +73,14 @@ cdef struct Warped:
     double* slope
     double* by_bend  # or NULL
 
+cdef enum:
+    CENTRE_BLOCK = 32  # a Gaussian process's centres are padded to a multiple of this
+
+cdef struct Centres:
+    const double* coordinates  # (width, step), so that one coordinate of all centres is contiguous
+    Py_ssize_t width, step
+    int order                  # 2 or 3 for Matérn's 5/2 or 7/2, and 0 for the Gaussian kernel
+
 cdef struct Function:
     Family family
     double slope
@@ -144,7 +152,9 @@ ctypedef void (*Update)(
     double trust,
 ) noexcept nogil
 ctypedef void (*Observe)(const Observed* seen, void* unused) noexcept nogil
-ctypedef void (*Warp)(Py_ssize_t n, const double* x, const double* bend, Warped out) noexcept nogil
+ctypedef void (*Warp)(
+    Py_ssize_t n, const double* x, const double* bend, double limit, Warped out
+) noexcept nogil
 ctypedef void (*Adam)(
     Py_ssize_t n, void* value, void* first, void* second, void* gradient, void* precision,
     const AdamStep* step,
@@ -190,6 +200,9 @@ cdef struct Kernels:
     ChannelAffine channel_affine
     # The rest is in float64 whatever the table. `bends` writes a plane for each `Bend`.
     Warp warp_inputs, warp_outputs
+    void (*correlate)(
+        const Centres* centres, Py_ssize_t n, const double* point, double* value, double* decline
+    ) noexcept nogil
     void (*bends)(
         Function f, Py_ssize_t n, double* mean, double* var, double* out, Py_ssize_t step
     ) noexcept nogil

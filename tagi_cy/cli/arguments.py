@@ -62,6 +62,14 @@ def build_parser() -> Parser:
     command.add_argument("--columns", help="the inputs (default: all other numbers)", **names)
     command.add_argument("--ignore", default=[], help="columns that are not inputs", **names)
     command.add_argument("--noise-std", type=float, help="if it is known (default: learned)")
+    command.add_argument(
+        "--bounds",
+        nargs=3,
+        action="append",
+        default=[],
+        metavar=("TARGET", "LOW", "HIGH"),
+        help="what a target can never leave, with none for an open end; may be repeated",
+    )
     command.add_argument("--skip-failed", action="store_true", help="leave out incomplete runs")
     command.add_argument("--seed", type=int, default=0)
     _table_options(command)

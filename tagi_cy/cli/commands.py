@@ -76,6 +76,13 @@ def _inputs(options: Namespace, study: Study) -> tg.Inputs:
     return tg.Inputs(dict(zip(study.input_names, marginals, strict=True)))
 
 
+def _end(text: str) -> float | None:
+    try:
+        return None if text.lower() == "none" else float(text)
+    except ValueError:
+        raise ValueError(f"--bounds takes a number or none for each end, not {text!r}.") from None
+
+
 def fit(options: Namespace) -> None:
     """Fit a surrogate to a table of runs, and print its cross-validated error."""
     _require_replaceable(options.output, b"arrays/0.npy")
@@ -98,14 +105,21 @@ def fit(options: Namespace) -> None:
         say(note)
     shown = ", ".join(names[: min(len(inputs), 20)]) + ", ..." * (len(inputs) > 20)
     say(f"Fitting {len(values):,} runs of {len(inputs):,} inputs: {shown}.")
+    bounds = {
+        find(name, names[len(inputs) :], "--target"): (_end(low), _end(high))
+        for name, low, high in options.bounds
+    }
     y = y.iloc[:, 0] if len(targets) == 1 else y
-    model = tg.Surrogate(seed=options.seed).fit(
+    model = tg.Surrogate(output_bounds=bounds or None, seed=options.seed).fit(
         x, y, options.noise_std, skip_failed=options.skip_failed
     )
     model.save(options.output)
     if model.n_skipped:
         say(f"Left out {model.n_skipped:,} incomplete runs.")
     print(model)
+    if bad := list(model.cross_validation.outliers):
+        word, lines = "line" if table.separator else "row", map(str, table.cells.index[bad])
+        say(f"The bad runs are in {table.path}, {word} {', '.join(lines)}.")
     Study.of(model)  # which warns of a poor fit
     say(f"Wrote {options.output}.")
 

@@ -17,6 +17,7 @@ from tagi_cy.studies import Inputs, propagate, sobol
 from tagi_cy.studies._checks import Study
 from tagi_cy.studies._propagate import LEVELS
 from tagi_cy.surrogate import Surrogate, Validation
+from tagi_cy.surrogate.validation import gaussian_scores
 
 MARK = '<meta name="generator" content="tagi-cy">'
 MOST_OUTPUTS, MOST_ROWS, SLICES = 8, 50, 3
@@ -63,20 +64,27 @@ def _scores(scores: Validation, names: Sequence[str]) -> str:
     return _table("output", names, columns | {"log-likelihood": scores.log_likelihood}, ".6g")
 
 
+def _test_scores(study: Study, x: Array, y: Array) -> Validation:
+    if isinstance(study.model, Surrogate):
+        return study.model.validate(x, y)
+    mean, *parts = study.moments(x)
+    var = np.sum(parts, axis=0)
+    return Validation.of(y, (mean, np.sqrt(var)), gaussian_scores(y - mean, var), False, None)
+
+
 def _validation(study: Study, test: Sequence[Array] | None) -> Iterator[str]:
     model, names = study.model, study.output_names
     yield "<h2>Validation</h2>"
     if isinstance(model, Surrogate):
-        yield _paragraph(
-            f"The {model.cross_validation.n_rows:,} training runs, each as if held out:"
-        )
-        yield _scores(model.cross_validation, names)
+        held = model.cross_validation
+        yield _paragraph(f"{held.n_rows:,} training runs, each by models that never saw it:")
+        yield _scores(held, names)
+        yield from (_paragraph(remark, "warning") for remark in held.remarks())
     if test is None:
         yield _paragraph("Pass unseen runs with --test for parity and calibration pictures.")
         return
-    mean, doubt, noise = study.moments(test[0])
-    yield _paragraph(f"The {len(mean):,} test runs:")
-    yield _scores(Validation.of(test[1], mean, doubt + noise, False, None), names)
+    yield _paragraph(f"The {len(test[0]):,} test runs:")
+    yield _scores(_test_scores(study, *test), names)
     for k, name in enumerate(names[:MOST_OUTPUTS]):
         for draw in plot.parity, plot.calibration:
             yield _picture(
@@ -95,7 +103,7 @@ def page(
     columns |= {f"{level:.1%}": moments.quantile(level) for level in LEVELS}
     parts = {
         "from the inputs": moments.input_var,
-        "model's doubt": moments.epistemic_var,
+        "epistemic": moments.epistemic_var,
         "noise": moments.noise_var,
     }
     body = [

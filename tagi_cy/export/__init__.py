@@ -60,8 +60,9 @@ def export_c(
             {key: numbers(table) for key, table in constants.items()}
         ),
         "network": _template("network.c").template,
+        "members": _template("members.c").template,
         "data": tables.source(),
-        "tape": tables.tape,
+        **tables.sizes,
         "work": tables.work,
         "propagate_work": tables.propagate_work,
     }

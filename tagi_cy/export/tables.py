@@ -1,34 +1,31 @@
 """A model's numbers as the C declarations that the templates expect."""
 
 import textwrap
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from tagi_cy._compile import dense_layers, is_dense
+from tagi_cy._compile import is_dense
 from tagi_cy._network import Network
 from tagi_cy._types import RULES, Array
 from tagi_cy.layers import Activation, Layer, Linear
 from tagi_cy.surrogate import Surrogate
-from tagi_cy.surrogate.cubature import DOUBT_POINTS, fixed_points
-from tagi_cy.surrogate.diagonal import DiagonalPosterior
-from tagi_cy.surrogate.full import FullPosterior
-from tagi_cy.surrogate.last_layer import LastLayerPosterior
-from tagi_cy.surrogate.layerwise import Stack
+from tagi_cy.surrogate.cubature import VARIANCE_POINTS, fixed_points
+from tagi_cy.surrogate.member import Description
 
 MOST_NUMBERS = 20_000_000
 NO_NET = "{0, 0, 0, 0, NULL, 0}"
-# The fields of the template's Model, in order, as they are when unused.
-FIELDS = {
-    **dict.fromkeys(("x_centre", "x_inverse", "y_centre", "y_scale"), "NULL"),
-    **dict.fromkeys(("epistemic", "flat", "noise"), "NULL"),
-    **{"net": NO_NET, "noise_head": "NULL", "n_bases": "0", "bases": "NULL", "variances": "NULL"},
-    "plane": "NULL",
-    **{"n_members": "0", "members": "NULL"},
-    **{"shape": NO_NET, "shape_slopes": "NULL", "shape_means": "NULL"},
-    **{"n_pairs": "0", "n_doubt_points": "0", "points": "NULL"},
-}
+# The fields of the templates' Model and Member, in order. A name's default is NULL, or follows =.
+MODEL = """
+    x_centre x_inverse x_floor y_centre y_scale y_limits n_nodes=0 nodes node_weights epistemic flat
+    noise noise_head n_members=0 members inverse_reach disagreement=0 n_bulges=0 n_products=0 bulges
+    products gap_variances shape=net shape_slopes shape_means n_pairs=0 n_variance_points=0 points
+"""
+MEMBER = """
+    kind=0 group=0 first=0 width=0 weight variance_weight n_in=0 chosen rest net=net size=0 factor
+    warps=0 bends floor=0 ceiling=0 shift=0 scale=0 n_bases=0 bases variances trend order=0 rank=0
+    n_centres=0 origin metric centres weights whitening signal=0 misfit=0
+"""
 
 
 def numbers(values: Any) -> str:
@@ -42,19 +39,22 @@ def _braced(*items: Any) -> str:
 
 
 class Tables:
-    """`tape` is the scratch that the largest network needs, `work` all that a prediction does, and
+    """`sizes` has the templates' constants. `work` is all the scratch that a prediction needs, and
     `propagate_work` all that a propagation does."""
 
     def __init__(self, model: Network | Surrogate) -> None:
         self.declarations: list[str] = []
-        self.fields: dict[str, Any] = dict(FIELDS)
-        self.tape = self.extra = self.count = 0
-        x, y = model.n_inputs, model.n_outputs
-        if isinstance(model, Network):
-            self._network(model)
-        else:
-            self._surrogate(model)
-        self.work = self.tape + self.extra
+        self.members: list[str] = []
+        self.sizes = dict.fromkeys(("tape", "extra", "n_groups", "n_columns", "widest"), 0)
+        self.count = 0
+        x, y, sizes = model.n_inputs, model.n_outputs, self.sizes
+        fields = self._network(model) if isinstance(model, Network) else self._surrogate(model)
+        members = self._declare("Member", ",\n    ".join(self.members))
+        self.model = self._struct(
+            MODEL, fields | {"n_members": len(self.members), "members": members}
+        )
+        self.work = sizes["tape"] + sizes["extra"] + (2 + sizes["widest"]) * x
+        self.work += 2 * sizes["n_columns"] + 4 * (sizes["n_groups"] + 1) * y
         self.propagate_work = self.work + x * (x + 2) + 3 * y
         if isinstance(model, Network):
             wide = max(model._plan.widths)
@@ -63,9 +63,19 @@ class Tables:
             raise ValueError("The model is too wide to export: its scratch would pass 16 GB.")
 
     def source(self) -> str:
-        fields = ",\n".join(f"{value} /* {name} */" for name, value in self.fields.items())
-        model = f"static const Model MODEL = {{\n{textwrap.indent(fields, '    ')}\n}};"
-        return "\n".join([*self.declarations, model])
+        return "\n".join([*self.declarations, f"static const Model MODEL = {self.model};"])
+
+    def _struct(self, layout: str, given: dict[str, Any]) -> str:
+        lines, left = [], dict(given)
+        for name, _, default in (word.partition("=") for word in layout.split()):
+            value = left.pop(name, {"": "NULL", "net": NO_NET}.get(default, default))
+            if isinstance(value, np.ndarray):
+                value = self._array(value) if value.size else "NULL"
+            lines.append(
+                f"{self._whole(value) if isinstance(value, Network) else value} /* {name} */"
+            )
+        assert not left, left
+        return "{\n" + textwrap.indent(",\n".join(lines), "    ") + "\n}"
 
     def _declare(self, kind: str, items: str) -> str:
         name = f"TABLE_{len(self.declarations)}"
@@ -80,95 +90,70 @@ class Tables:
             raise ValueError("The model has a parameter that is NaN or infinite.")
         return self._declare("double", numbers(values))
 
-    def _set(self, **arrays: Array) -> None:
-        self.fields |= {name: self._array(values) for name, values in arrays.items()}
-
-    def _layer(self, layer: Layer, width: int, means: Array | None = None) -> str:
-        """Given `means`, a dense layer has those and no variances."""
+    def _layer(self, layer: Layer, width: int) -> str:
         if isinstance(layer, Activation):
             return _braced(
                 layer.family.upper(), width, width, getattr(layer, "slope", 0), "NULL, NULL"
             )
         assert isinstance(layer, Linear)
-        var = np.zeros(1)
-        if means is None:
-            means = np.vstack([layer.weight_mean.T, layer.bias_mean])
-            var = np.vstack([layer.weight_var.T, layer.bias_var])
+        means = np.vstack([layer.weight_mean.T, layer.bias_mean])
+        var = np.vstack([layer.weight_var.T, layer.bias_var])
         variances = self._array(var) if var.any() else "NULL"
         return _braced("DENSE", width, layer.n_outputs, 0, self._array(means), variances)
 
-    def _net(
-        self, layers: Sequence[Layer], width: int, rule: str, stack: Stack | None = None
-    ) -> str:
-        widths, rows = [width], []
-        for index, layer in enumerate(layers):
-            rows.append(self._layer(layer, widths[-1], stack[index // 2] if stack else None))
-            widths += layer.output_shape((widths[-1],))
-        self.tape = max(self.tape, 8 * max(widths) * len(widths))
-        table = self._declare("Layer", ",\n    ".join(rows))
-        return _braced(len(layers), width, widths[-1], max(widths), table, RULES[rule])
-
     def _whole(self, network: Network) -> str:
-        return self._net(network.layers, network.n_inputs, network.rule)
+        widths, rows = [network.n_inputs], []
+        for layer in network.layers:
+            rows.append(self._layer(layer, widths[-1]))
+            widths += layer.output_shape((widths[-1],))
+        self._at_least(tape=8 * max(widths) * len(widths))
+        table = self._declare("Layer", ",\n    ".join(rows))
+        return _braced(len(rows), widths[0], widths[-1], max(widths), table, RULES[network.rule])
 
-    def _network(self, network: Network) -> None:
+    def _at_least(self, **sizes: int) -> None:
+        self.sizes |= {name: max(self.sizes[name], size) for name, size in sizes.items()}
+
+    def _member(self, description: Description, n_inputs: int, **seat: Any) -> None:
+        kind, network, fields = description
+        width, given = len(seat["weight"]), {"kind": kind, "n_in": n_inputs} | fields | seat
+        self.sizes["n_columns"] += width
+        self._at_least(extra=int(fields.get("size", 0)), widest=width, n_groups=seat["group"] + 1)
+        given |= {"width": width} | ({"net": network} if network else {})
+        self.members.append(self._struct(MEMBER, given))
+
+    def _network(self, network: Network) -> dict[str, Any]:
         for index, layer in enumerate(network.layers):
             if not is_dense([layer]):
                 raise ValueError(
                     f"Only dense networks can be exported, and layer {index} is {layer}."
                 )
         x, y = np.ones(network.n_inputs), np.ones(network.n_outputs)
-        self._set(x_centre=0 * x, x_inverse=x, y_centre=0 * y, y_scale=y, epistemic=y)
-        self._set(flat=0 * y, noise=network._noise[:, 0])
-        self.fields["net"] = self._whole(network)
+        description = Description("DIAGONAL", network, {})
+        self._member(description, len(x), group=0, weight=y, variance_weight=y)
+        fields: dict[str, Any] = {"x_centre": 0 * x, "x_inverse": x, "x_floor": 0 * x}
+        fields |= {"y_centre": 0 * y, "y_scale": y, "inverse_reach": 0 * y}
         if (head := network._head) is not None:
-            self.fields["noise_head"] = self._declare("Layer", self._layer(head, head.n_inputs))
+            fields["noise_head"] = self._declare("Layer", self._layer(head, head.n_inputs))
+        return fields | {"epistemic": y, "flat": 0 * y, "noise": network._noise[:, 0]}
 
-    def _surrogate(self, model: Surrogate) -> None:
-        fitted, activation = model._fitted, model._settings.activation
-        posterior, calibration = fitted.posterior, fitted.calibration
-        self._set(x_centre=fitted.inputs.centre, x_inverse=fitted.inputs.inverse)
-        self._set(y_centre=fitted.outputs.centre, y_scale=fitted.outputs.scale)
-        self._set(epistemic=calibration.epistemic, flat=calibration.flat, noise=calibration.noise)
-        if (shape := calibration.shape) is not None:
-            self.fields["shape"] = self._whole(shape.network)
-            self._set(shape_slopes=shape.slopes, shape_means=shape.means)
-        points = np.split(fixed_points(model.n_inputs), 2)[0]
-        self.fields |= {"n_pairs": len(points), "n_doubt_points": DOUBT_POINTS}
-        self._set(points=points)
-        if isinstance(posterior, DiagonalPosterior):
-            self.fields["net"] = self._whole(posterior.network)
-        elif isinstance(posterior, LastLayerPosterior):
-            bases, variances, _ = posterior.output
-            self.fields["net"] = self._fixed(posterior.stack, activation)
-            self.fields["n_bases"], self.extra = len(bases), 2 * posterior.features.size
-            self._set(bases=bases, variances=variances)
-            if posterior.plane is not None:
-                self._set(plane=posterior.plane.matrix)
-        else:
-            assert isinstance(posterior, FullPosterior)
-            self._members(posterior, activation)
-
-    def _fixed(self, stack: Stack, activation: Activation) -> str:
-        widths = [len(stack[0]) - 1, *(matrix.shape[1] for matrix in stack)]
-        return self._net(dense_layers(widths, activation), widths[0], "linear", stack)
-
-    def _members(self, posterior: FullPosterior, activation: Activation) -> None:
-        rows = []
-        for output, ensemble in enumerate(posterior.ensembles):
-            for index, member in enumerate(ensemble.members):
-                (stack, bends), size = member.unpacked(), len(member.theta)
-                doubt, factor, self.extra = 0, "NULL", max(self.extra, size)
-                if member.factor is not None:
-                    doubt = ensemble.settled_weights[index]
-                    factor = self._array((member.factor * member.prior_std)[np.tril_indices(size)])
-                net, weights = (
-                    self._fixed(stack, activation),
-                    numbers([ensemble.weights[index], doubt]),
-                )
-                warps = int(member.architecture.warps)
-                rows.append(_braced(net, output, size, weights, warps, self._array(bends), factor))
-        self.fields |= {
-            "n_members": len(rows),
-            "members": self._declare("Member", ",\n    ".join(rows)),
-        }
+    def _surrogate(self, model: Surrogate) -> dict[str, Any]:
+        """Each part gives its own fields."""
+        fitted, points = model._fitted, np.split(fixed_points(model.n_inputs), 2)[0]
+        for member, kind, first, weight, own in fitted.committee.seats:
+            seat = {
+                "group": kind,
+                "first": first,
+                "weight": weight,
+                "variance_weight": own[: own.any() * len(own)],
+            }
+            self._member(member.description(), model.n_inputs, **seat)
+        fields = {"n_pairs": len(points), "n_variance_points": VARIANCE_POINTS, "points": points}
+        for part in (
+            fitted.encoder,
+            fitted.transform,
+            fitted.committee,
+            fitted.calibration,
+            fitted.gaps,
+        ):
+            fields |= part.description() if part else {}
+        return fields

@@ -305,13 +305,13 @@ class SampledNetwork(LayeredModel):
         }
 
     @classmethod
-    def _from_state(cls, state: State) -> Self:
+    def _rebuilt(cls, state: State) -> Self:
         shared = {name: state[name] for name in ("dtype", "seed", "input_shape")}
         network = cls(rebuild(state["layers"]), **state["settings"], **shared)
         network._parameters.restore(state["parameters"])
         network._levels[...] = check.shaped(state["levels"], "levels", network._levels.shape)
         check.require_non_negative(network._levels, "levels")
-        if (share := state.get("noise_share")) is not None:
+        if (share := state["noise_share"]) is not None:
             network._noise_share = check.shaped(share, "noise_share", (network.n_outputs,))
             check.require_non_negative(network._noise_share, "noise_share")
         network._reports_noise = bool(state["reports_noise"])

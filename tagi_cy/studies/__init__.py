@@ -1,6 +1,6 @@
 """The questions that an engineer asks of any model."""
 
-from tagi_cy.studies._checks import ReliabilityWarning
+from tagi_cy._model import ReliabilityWarning
 from tagi_cy.studies._exceedance import exceedance
 from tagi_cy.studies._gradient import gradient
 from tagi_cy.studies._inputs import Inputs

@@ -7,15 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from tagi_cy._model import Model
+from tagi_cy._model import Model, ReliabilityWarning
 from tagi_cy._types import Array
 from tagi_cy.studies._inputs import Inputs
 
 LEAST_Q2 = 0.8
-
-
-class ReliabilityWarning(UserWarning):
-    """A study's result should not be taken at face value. Its `notes` say the same."""
 
 
 def position(key: int | str | None, names: Sequence[str], what: str) -> int:
@@ -90,6 +86,11 @@ class Study:
         return tuple(
             a.reshape(len(x), -1).astype(float) for a in (p.mean, p.epistemic_var, p.noise_var)
         )
+
+    def at_score(self, x: Array, score: Array | float, noise: bool) -> Array:
+        """The outputs at a standard normal score, which is one number or one a row."""
+        scores = np.reshape(score, -1 if self.model.flat else (-1, 1))
+        return self.model.predict(x).at_score(scores, noise).reshape(len(x), -1).astype(float)
 
     def shaped(self, array: Array, axis: int = 0) -> Any:
         """Without its axis of outputs, if the model's y was one-dimensional."""

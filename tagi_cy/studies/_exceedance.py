@@ -95,8 +95,7 @@ def exceedance(
         return margin(study.mean(inputs.from_normal(u))[:, k])
 
     def at_worst(u: Array) -> Array:
-        mean, var, _ = study.moments(inputs.from_normal(u))
-        return np.asarray(margin(mean[:, k]) + 3 * np.sqrt(var[:, k]))
+        return margin(study.at_score(inputs.from_normal(u), -3 if below else 3, noise=False)[:, k])
 
     runs = [subset_simulation(at_mean, len(inputs), POINTS, [seed, r]) for r in range(REPLICATES)]
     estimates = np.array([probability for probability, _ in runs])

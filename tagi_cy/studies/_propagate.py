@@ -52,8 +52,7 @@ class Propagation:
         n_outputs = len(self.cov)
         n = 2**16 if n_outputs <= 256 else 2**12
         u = normal_points(sobol_engine(len(self._inputs) + 1, self._seed), n)
-        mean, epistemic, noise = self._study.moments(self._inputs.from_normal(u[:, :-1]))
-        return mean + np.sqrt(epistemic + noise) * u[:, -1:]
+        return self._study.at_score(self._inputs.from_normal(u[:, :-1]), u[:, -1], noise=True)
 
     def quantile(self, levels: ArrayLike) -> Any:
         """Each output's quantiles, by sampling. For far tails use `exceedance`."""

@@ -2,15 +2,28 @@
 
 from dataclasses import dataclass
 from statistics import NormalDist
+from typing import NamedTuple
 
 import numpy as np
 
 from tagi_cy._types import Array, State
+from tagi_cy.surrogate.data import TINY, Data, HeldOut
+from tagi_cy.surrogate.folds import group_equal_rows
 from tagi_cy.surrogate.noise_shape import NoiseShape
-from tagi_cy.surrogate.posterior import TINY, Data, HeldOut, group_equal_rows
 
-LEVELS = np.array([0.91, 0.93, 0.95, 0.97])
+LEVELS = np.array([0.85, 0.89, 0.92, 0.95])
 NORMAL_QUANTILES = np.array([[NormalDist().inv_cdf((1 + level) / 2)] for level in LEVELS])
+
+PRIOR_RESIDUALS = 20
+FLAT = 0.03  # of the error beyond the noise is the same everywhere, so no point is taken as certain
+
+
+class Final(NamedTuple):
+    """Of the members that have seen every row, for each output."""
+
+    noise: Array  # the variance that they arrived at
+    gain: Array  # the error to expect of them, over that of the blind ones
+    boast: Array  # how far their variances have shrunk beyond that
 
 
 @dataclass(frozen=True)
@@ -20,10 +33,24 @@ class Calibration:
     shape: NoiseShape | None
     flat: Array  # (Y,): an epistemic variance that is the same everywhere
 
+    def epistemic_var(self, var: Array) -> Array:
+        return self.epistemic * var + self.flat
+
     def noise_at(self, x: Array) -> Array:
         if self.shape is None:
             return np.broadcast_to(self.noise, (len(x), len(self.noise)))
         return self.noise * self.shape(x)
+
+    def description(self) -> State:
+        """For the exported C."""
+        fields: State = {"epistemic": self.epistemic, "flat": self.flat, "noise": self.noise}
+        if (shape := self.shape) is not None:
+            fields |= {
+                "shape": shape.network,
+                "shape_slopes": shape.slopes,
+                "shape_means": shape.means,
+            }
+        return fields
 
     def state(self) -> State:
         return vars(self) | {"shape": self.shape and self.shape.state()}
@@ -31,28 +58,36 @@ class Calibration:
     @classmethod
     def from_state(cls, state: State) -> "Calibration":
         shape = state["shape"] and NoiseShape.from_state(state["shape"])
-        flat = state.get("flat", np.zeros_like(state["noise"]))
-        return cls(state["epistemic"], state["noise"], shape, flat)
+        return cls(state["epistemic"], state["noise"], shape, state["flat"])
 
 
-def _scale_total(squares: Array, var: Array) -> Array:
-    """Each output's factor on `var`. A fit's errors are not Gaussian, so the quantiles around 95%
-    set it. Student's correction allows for few residuals."""
-    from scipy.special import stdtrit
+def _scale_total(squares: Array, var: Array, expected: float | None) -> Array:
+    """Each output's factor on `var`. A fit's errors are not Gaussian, so their upper quantiles set
+    it. Few residuals often miss the tail, so they raise it towards the `expected` factor as far as
+    PRIOR_RESIDUALS more would, and never lower it. If none is expected, Student's factor does."""
+    n, quantiles = len(var), np.quantile(np.sqrt(squares / var), LEVELS, axis=0, method="weibull")
+    scale = np.mean(quantiles / NORMAL_QUANTILES, axis=0) ** 2
+    if expected is None:
+        from scipy.special import stdtrit
 
-    quantiles = np.quantile(np.sqrt(squares / var), LEVELS, axis=0, method="weibull")
-    student = stdtrit(len(var) - 1, 0.975) / NormalDist().inv_cdf(0.975)
-    return np.asarray((student * np.mean(quantiles / NORMAL_QUANTILES, axis=0)) ** 2)
+        return np.asarray(
+            scale * (stdtrit(max(n - 1, 2), 0.975) / NormalDist().inv_cdf(0.975)) ** 2
+        )
+    pull = PRIOR_RESIDUALS / (n + PRIOR_RESIDUALS)
+    return np.asarray(np.maximum(scale, scale ** (1 - pull) * expected**pull))
 
 
 def _scale_epistemic(squares: Array, var: Array, noise: Array) -> tuple[Array, float]:
     """Each output's likeliest a, for residuals of variance a·var + noise, and −2 log likelihood.
-    It is pulled towards one, for when the noise hides it."""
-    scales, costs = np.exp(np.linspace(-3, 21, 97)), []
-    for scale in scales:
-        total = scale * var + noise + TINY
-        costs.append(np.sum(squares / total + np.log(total), axis=0) + np.log(scale) ** 2 / 2)
-    return np.asarray(scales[np.argmin(costs, axis=0)]), np.min(costs, axis=0).sum()
+    It is pulled towards one, for when the noise hides it. Grids of log a close in on it."""
+    best, outputs = np.full(var.shape[1], 9.0), np.arange(var.shape[1])
+    for step, count in (3, 4), (1, 2), (0.25, 2):
+        logs, costs = best + step * np.arange(-count, count + 1)[:, None], []
+        for log in logs:
+            total = np.exp(log) * var + noise + TINY
+            costs.append(np.sum(squares / total + np.log(total), axis=0) + log**2 / 2)
+        best = logs[np.argmin(costs, axis=0), outputs]
+    return np.exp(best), np.min(costs, axis=0).sum()
 
 
 def _flat_share(squares: Array, var: Array, noise: Array) -> float:
@@ -68,7 +103,7 @@ def _flat_share(squares: Array, var: Array, noise: Array) -> float:
 
 
 def _least_scale(rows: Data, var: Array) -> Array:
-    """Under known noise a fit may explain nothing, and then has no doubt. But n residuals cannot
+    """Under known noise a fit may explain nothing, and then has no variance. But n residuals cannot
     tell a variance of noise · √(2/n), their standard error, from none, and even a plane would
     leave noise · inputs/n."""
     assert rows.noise is not None
@@ -90,25 +125,23 @@ def _replicate_noise(rows: Data, shape: Array) -> Array:
 
 
 def calibrate(
-    rows: Data, held: HeldOut, found: tuple[NoiseShape, Array] | None
-) -> tuple[Calibration, Array]:
-    """The calibration, and the variances that it gives the held-out `rows`."""
+    rows: Data, held: HeldOut, shape: Array, expected: float | None, final: Final | None = None
+) -> Calibration:
+    """From held-out `rows`, at which the noise has that shape. The result is yet to be given it,
+    and is for the `final` members, or else for the blind ones."""
+    own_noise, gain, boast = final or (held.noise.mean(axis=0), np.ones(1), np.ones(1))
     squares, var = (rows.y - held.mean) ** 2, held.var + TINY
     if rows.noise is not None:
         share = _flat_share(squares, var, rows.noise)
         flat = share * var.mean(axis=0)
         var = (1 - share) * var + flat
         scale = np.maximum(_scale_epistemic(squares, var, rows.noise)[0], _least_scale(rows, var))
-        calibration = Calibration(scale * (1 - share), rows.noise.mean(axis=0), None, scale * flat)
-        return calibration, scale * var + rows.noise
-    shape, values = found or (None, np.ones(1))
-    scale = _scale_total(squares, var + (held.noise + TINY) * values)
-    noise, measured = scale * (held.noise + TINY), _replicate_noise(rows, values)
-    if held.usual_scale is not None:
-        pull = 0.3 * min(1, 1000 / len(var))
-        pulled = scale ** (1 - pull) * held.usual_scale**pull
-        scale = np.where(held.usual_scale > 0, pulled, scale)
+        epistemic = scale * (1 - share)
+        return Calibration(epistemic, rows.noise.mean(axis=0), None, gain * scale * flat)
+    flat = FLAT * np.maximum(squares.mean(axis=0) - held.noise.mean(axis=0), 0)
+    scale = _scale_total(squares, var + flat + (held.noise + TINY) * shape, expected)
+    noise, measured = boast * scale * (own_noise + TINY), _replicate_noise(rows, shape)
     if (repeated := ~np.isnan(measured)).any():
         noise = np.where(repeated, measured, noise)
-        scale = np.where(repeated, _scale_epistemic(squares, var, noise * values)[0], scale)
-    return Calibration(scale, noise, shape, np.zeros_like(noise)), scale * var + noise * values
+        scale = np.where(repeated, _scale_epistemic(squares, var + flat, noise * shape)[0], scale)
+    return Calibration(boast * scale, noise, None, gain * scale * flat)

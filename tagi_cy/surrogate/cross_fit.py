@@ -1,176 +1,271 @@
-"""Fits one output's members, each blind to a fold of its own.
+"""The one cross-fitting: every candidate predicts each fold blind, and those errors weigh it.
 
-That costs nothing, and gives residuals that no choice of features or priors has seen. They stop
-the training, weigh the members and calibrate the intervals.
+A fold's own predictions are mixed by weights from the other folds, so that they show the error of
+the whole procedure. The final members are weighed by all the folds.
 """
 
+import operator
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from tagi_cy._runtime import parallel_map
 from tagi_cy._types import Array, Indices
-from tagi_cy._validation import slabs
-from tagi_cy.surrogate.ensemble import Ensemble, advance, count_settled
-from tagi_cy.surrogate.member import Architecture, Member, Rows
-from tagi_cy.surrogate.posterior import LEAST_NOISE, Job, all_but, deal_folds
+from tagi_cy.surrogate.calibration import Final
+from tagi_cy.surrogate.committee import Committee, Rule, Seat
+from tagi_cy.surrogate.data import MOST_RESIDUALS, TINY, Data, HeldOut, Job
+from tagi_cy.surrogate.folds import Folds, fold_numbers
+from tagi_cy.surrogate.member import Member, Trainer
 
-FOLDS = 8
-PATIENCE = 36  # steps of clearly worse held-out error before training stops
-FINAL_STEPS = 18
-MOST_MEMBERS = 16
-
-Unseen = tuple[
-    Array, Array, float
-]  # each row's mean and variance had it been held out, and the noise
-
-
-def _first_noise(rows: Rows) -> float:
-    """A part of what a plane leaves unexplained: enough to start smooth, and too little for the
-    data to pass for pure noise."""
-    design = np.column_stack([rows.x, np.ones(len(rows.y))]) * rows.weight[:, None]
-    target = rows.y * rows.weight
-    residual = target - design @ np.linalg.lstsq(design, target, rcond=None)[0]
-    return 0.09 * max(float(np.mean(residual**2)), 0.01)
+PRIOR_ROWS = 60  # what the belief that candidates err independently is worth
+NEGLIGIBLE = 0.02  # of the largest weight
+SHARPNESS = 1.5  # the power of a member's expected error that its weight falls with
+DIVERSITY = 0.7  # the power of their number that an ensemble's members together gain
+SLOPE, SLOPE_WEIGHT = 0.75, 6  # what the regression of real on claimed errors starts from
+REACH = 10  # the spread of a kind that counts as one mean squared error
+VARIANCE_WORK = 4.5e5  # products in one output's variance, beyond which members go without theirs
 
 
-def _size(scores: Array, weights: Array) -> float:
-    """The average of weighted upper quantiles of |scores|, which a few wild ones do not move."""
-    order = np.argsort(abs(scores))
-    share = np.cumsum(weights[order]) / weights.sum()
-    return float(np.interp([0.7, 0.8, 0.9], share, abs(scores)[order]).mean()) + 1e-100
+class Entry(NamedTuple):
+    trainer: Trainer
+    kind: int
+    outputs: slice
 
 
-def _leave_one_out(member: Member, rows: Rows, fold: Indices) -> tuple[Member, Array, Array]:
-    """The member settled on the rows outside `fold`, and its error and variance at every row had
-    it not seen that row: as predicted in the fold, and elsewhere by the linearised model.
+class Unseen(NamedTuple):
+    """Held-out rows of all ranks, and their predictions."""
 
-    The leave-one-out formula holds at that model's mean, which training may not have reached.
+    rows: Indices  # counted through the ranks in order
+    data: Data
+    held: HeldOut
+    folds: Indices  # each row's
+
+
+def stack_weights(errors: Array, var: Array) -> Array:
+    """The weights, summing to one and not negative, of least squared error for candidates with the
+    held-out errors (candidates, m) and the mean predicted variances `var`.
+
+    The errors' covariance is shrunk towards a diagonal, whose entries lie between each candidate's
+    real and predicted error. So few rows give weights by precision, and many give stacking.
     """
-    member, step = member.conditioned(rows[all_but(fold, len(rows.y))])
-    mean, var = member.moments(rows.x)
-    lag = np.concatenate(
-        [member.jacobian(rows.x[s])[1] @ step for s in slabs(len(mean), len(step))]
-    )
-    remaining = np.maximum(1 - var * rows.weight**2 / member.noise, 1e-6)
-    remaining[fold] = 1
-    return member, (mean + lag - rows.y) / remaining - lag, var / remaining
+    from scipy.linalg import cholesky, solve_triangular
+    from scipy.optimize import nnls
+
+    real = np.mean(errors**2, axis=1) + TINY
+    prior = real**0.3 * (var + TINY) ** 0.7
+    std = np.sqrt(prior * np.sum(1 / prior) / np.sum(1 / real))
+    scaled = errors / std[:, None]
+    root = cholesky(scaled @ scaled.T + PRIOR_ROWS * np.eye(len(std)))
+    weights = nnls(root, solve_triangular(root, std.min() / std, trans="T"))[0] / std
+    return np.asarray(weights / weights.sum())
 
 
-def _combine(
-    members: Sequence[Member], weights: Array, y: Array, error: Array, var: Array
-) -> Unseen:
-    """As the ensemble will: all members' means, and the heaviest ones' variances."""
-    heaviest = np.argsort(-weights, kind="stable")[: count_settled(members)]
-    return (
-        y + np.average(error, 0, weights),
-        np.average(var[heaviest], 0, weights[heaviest]),
-        float(np.average([member.noise for member in members], 0, weights)),
-    )
+class Claims(NamedTuple):
+    """Members of one candidate differ widely by chance. How far the errors that they claim show
+    that is itself learned from the folds, since an overfitted member claims little too. Each array
+    is (candidates, 1, Y)."""
+
+    usual: Array
+    least: Array
+    exponent: Array  # of the real mean squared error in the claimed one
+
+    @classmethod
+    def of(cls, claimed: Array, squares: Array, folds: Indices) -> "Claims":
+        """A regression over the folds in logarithms."""
+        parts = [folds == fold for fold in np.unique(folds)]
+        x, y = (
+            np.log(np.stack([a[:, own].mean(axis=1) for own in parts], 1) + TINY)
+            for a in (claimed, squares)
+        )
+        usual = x.mean(axis=1, keepdims=True)
+        sums = [np.sum((x - usual) * each, axis=1, keepdims=True) for each in (y, x)]
+        exponent = ((sums[0] + SLOPE_WEIGHT * SLOPE) / (sums[1] + SLOPE_WEIGHT)).clip(0, 1)
+        return cls(np.exp(usual), np.exp(x.min(axis=1, keepdims=True)), exponent)
+
+    def gain(self, claimed: Array | float, at: Any = slice(None)) -> Array:
+        """The usual error, over that expected of a member with this claim."""
+        believed = np.maximum(claimed, self.least[at] / 4)
+        return np.asarray((self.usual[at] / believed) ** self.exponent[at])
+
+
+class Weighing(NamedTuple):
+    weights: Array  # (candidates, 1, Y), of members with the usual claim
+    claims: Claims
+    errors: Array  # (candidates, 1, Y): their mean squared errors
+
+    def of(self, claimed: Array | float, at: Any = slice(None)) -> Array:
+        return np.asarray(self.weights[at] * self.claims.gain(claimed, at) ** SHARPNESS)
+
+    def expected(self, claimed: Array | float, at: Any = slice(None)) -> Array:
+        """The mean squared error of members with these claims."""
+        return np.asarray(self.errors[at] / self.claims.gain(claimed, at))
+
+    def reach(self, totals: Array) -> Array:
+        """For kinds of these total weights. A weight w stands for an error of error/w, so this
+        makes a kind's share the inverse of that error plus its spread/REACH."""
+        if len(self.weights) == 1:  # no other is there to take over
+            return np.full(totals.shape, np.inf)
+        return np.asarray(REACH * self.errors.min(axis=(0, 1)) / np.maximum(totals, 1e-100))
+
+
+class _Group(NamedTuple):
+    """One entry's final members. Each array is (members, W); the last three are as in `Final`."""
+
+    entry: Entry
+    members: list[Member]
+    weights: Array
+    floors: Array  # of their shares
+    noise: Array
+    expected: Array
+    boast: Array
 
 
 class CrossFit:
-    def __init__(
-        self, rows: Rows, designs: Sequence[Architecture], steps: int, job: Job, least_noise: float
-    ) -> None:
-        self.rows, self.job, self.least_noise = rows, job, max(least_noise, LEAST_NOISE)
-        self.rng = np.random.default_rng(job.seed)
-        self.first_noise = _first_noise(rows)
-        self.members, self.folds = self._start(designs)
-        # With many inputs, weak effects can pass for noise and be pruned for good, so members after
-        # the fourth start from a hundredth of it. With few, such members only overfit.
-        if rows.x.shape[1] > 10:
-            self.members[4:] = [replace(m, noise=m.noise / 100) for m in self.members[4:]]
-        self._train(steps)
-        # Noisy data stop early and gain most from averaging, so the steps saved go to more members.
-        if self.overfits and job.settings.members is None:
-            saved = len(designs) * max(steps - self.steps - PATIENCE, 0) // self.steps
-            if count := min(saved, MOST_MEMBERS - len(designs)):
-                # Those do not warp: fitted to noise, warps give wild errors at the data's edge.
-                warps, activation = bool(job.settings.warp), job.settings.activation
-                plain = [Architecture(design.widths, activation, warps) for design in designs[:2]]
-                members, folds = self._start([plain[k % len(plain)] for k in range(count)])
-                self.members += advance(
-                    members, self._training(folds), self.steps, job, self.least_noise
-                )
-                self.folds += folds
+    """`unseen` has the held-out predictions of the combination."""
 
-    def _start(self, designs: Sequence[Architecture]) -> tuple[list[Member], list[Indices]]:
-        scale = self.job.settings.prior_scale or 1.0
-        folds = deal_folds(self.rows.x, max(len(designs), FOLDS), self.rng)
-        members = [Member.start(design, scale, self.first_noise, self.rng) for design in designs]
-        return members, [folds[index % len(folds)] for index in range(len(designs))]
+    def __init__(self, entries: Sequence[Entry], data: Data, folds: Folds, job: Job) -> None:
+        self.entries, self.job = entries, job
+        sizes = {entry.kind: entry.trainer.n_candidates for entry in entries}
+        self.kinds = np.repeat(list(sizes), list(sizes.values()))
+        # Such a kind's one blind member stands for several, whose spread its variance foretells.
+        self.ensembles = np.isin(self.kinds, [e.kind for e in entries if e.trainer.is_ensemble])
+        self._all = found = self._hold_out(data, folds, job)
+        self.weighing = self._weigh(np.ones(len(found.rows), bool))
+        mixed = np.empty((len(vars(found.held)), *found.data.y.shape))
+        for fold in np.unique(found.folds):
+            own = found.folds == fold
+            held = found.held.map(operator.itemgetter((slice(None), own)))
+            mixed[:, own] = list(vars(self._mix(self._weigh(~own), held)).values())
+        self.unseen = found._replace(held=HeldOut(*mixed))
 
-    def _training(self, folds: Sequence[Indices]) -> list[Rows]:
-        return [self.rows[all_but(fold, len(self.rows.y))] for fold in folds]
+    def _hold_out(self, data: Data, folds: Folds, job: Job) -> Unseen:
+        """With an axis of candidates, and no more rows than are of use."""
+        shards, rows, n_outputs = job.shards, np.concatenate(folds), data.y.shape[1]
+        most = max(MOST_RESIDUALS // n_outputs, 200)
+        kept = slice(None, None, -(-int(shards.total(len(rows))) // most))
+        table = np.empty((len(rows[kept]), 4, len(self.kinds), n_outputs))
+        for index, (trainer, kind, outputs) in enumerate(self.entries):
+            stage = job.stage(index, len(self.entries))
+            held = trainer.hold_out(data.columns(outputs), folds, stage)
+            for k, array in enumerate(vars(held).values()):
+                table[:, k, self.kinds == kind, outputs] = array[:, kept].swapaxes(0, 1)
+            stage.report(1)
+        numbers = np.column_stack([rows + shards.own_part(len(data.x)).start, fold_numbers(folds)])
+        places, fold = shards.stack(numbers[kept]).T
+        held = HeldOut(*self.job.ranks.first(shards.stack(table)).transpose(1, 2, 0, 3))
+        fold = fold if len(folds) > 1 else fold_numbers([places])
+        return Unseen(places, data[rows[kept]].joined(shards), held, fold)
 
-    def _errors(self, members: Sequence[Member]) -> Array:
-        """Each member's mean squared error on its fold."""
-        held = (self.rows[fold] for fold in self.folds)
-        residuals = ((m.mean(h.x) - h.y) * h.weight for m, h in zip(members, held, strict=True))
-        return np.array([np.mean(residual**2) + LEAST_NOISE for residual in residuals])
+    def _weigh(self, rows: np.ndarray) -> Weighing:
+        """What these held-out rows call for."""
+        found, n_outputs = self._all, self._all.data.y.shape[1]
+        data, held = found.data[np.flatnonzero(rows)], found.held.map(lambda a: a[:, rows])
+        precision = data.precisions(data.noise_levels())
+        errors = (held.mean - data.y) * np.sqrt(precision / precision.mean(axis=0))
+        claims = Claims.of(held.claimed, errors**2, found.folds[rows])
+        errors *= np.sqrt(claims.gain(held.claimed))
+        real, var = np.mean(errors**2, axis=1) + TINY, claims.usual[:, 0]
+        if len(self.kinds) == 1:
+            return Weighing(np.ones_like(claims.usual), claims, real[:, None])
+        weights = np.transpose([stack_weights(errors[..., k], var[:, k]) for k in range(n_outputs)])
+        # None is ruled out yet: it may have one lucky member, or be needed where another runs away.
+        weights = np.maximum(weights, 0.1 / real / np.sum(1 / real, axis=0))
+        return Weighing((weights / weights.sum(axis=0))[:, None], claims, real[:, None])
 
-    def _train(self, limit: int) -> None:
-        """Go on while the held-out error is within chance of its least. If it stays clearly
-        above, go back to the latest state that was close to it."""
-        training, members = self._training(self.folds), self.members
-        chance = 1 / np.sqrt(sum(map(len, self.folds)))
-        lowest, done, close = np.inf, 0, (members, 0)
-        self.steps = 0
-        while done < limit and done - self.steps < PATIENCE:
-            count = min(3 if done < 12 else 6 if done < 48 else 12, limit - done)
-            members = advance(members, training, count, self.job, self.least_noise)
-            done += count
-            self.job.report(0.9 * done / limit)
-            score = self.job.helpers.first(np.log(self._errors(members)).mean())
-            lowest = min(lowest, score)
-            if score < lowest + chance:
-                close = members, done
-            if score < lowest + 3 * chance or self.job.settings.iterations:
-                self.members, self.steps = members, done
-        self.overfits = done - self.steps >= PATIENCE
-        if self.overfits:
-            self.members, self.steps = close
+    def _anchor(self, weighing: Weighing) -> Array:
+        """The least share of each candidate. The best that is no ensemble keeps a little of
+        its precision's, to take over where an ensemble runs away."""
+        if not self.ensembles.any() or self.ensembles.all():
+            return np.zeros_like(weighing.errors)
+        safe = np.where(self.ensembles[:, None, None], 0, 1 / weighing.errors)
+        share = safe * (safe == safe.max(axis=0)) / np.sum(1 / weighing.errors, axis=0)
+        return np.asarray(NEGLIGIBLE * share)
 
-    def weigh_members(self) -> Unseen:
-        """Leave-one-out errors show how the members' errors cancel, but are too small, because the
-        features were fitted to the row left out. The folds show by how much: the `optimism`."""
-        pairs = list(zip(self.members, self.folds, strict=True))
-        parts = parallel_map(
-            lambda pair: _leave_one_out(pair[0], self.rows, pair[1])[1:], pairs, self.job.n_threads
-        )
-        error, var = np.transpose(parts, (1, 0, 2))
-        held = np.zeros(error.shape, bool)
-        for index, fold in enumerate(self.folds):
-            held[index, fold] = True
-        left_out = np.mean((error * self.rows.weight) ** 2, axis=1) + LEAST_NOISE
-        errors = self._errors(self.members)
-        # Where members overfit, a small leave-one-out error is a sign of just that.
-        weights = errors**-0.5 if self.overfits else (errors * left_out) ** -0.75
-        self.weights = self.job.helpers.first(weights / weights.sum())
+    def _shares(self, weighing: Weighing, claimed: Array) -> Array:
+        """For members with these claims. They sum to one, and negligible ones are zero."""
+        weights = weighing.of(claimed)
+        weights *= weights >= NEGLIGIBLE * weights.max(axis=0)
+        shares = np.maximum(weights / weights.sum(axis=0), self._anchor(weighing))
+        return np.asarray(shares / shares.sum(axis=0))
 
-        noise = np.array([member.noise for member in self.members])
-        scores = error / np.sqrt(var + noise[:, None] / self.rows.weight**2)
-        say = np.broadcast_to(np.sqrt(self.weights)[:, None], error.shape)
-        optimism = _size(scores[held], say[held]) / _size(scores[~held], say[~held])
-        self.optimism = min(max(optimism, 1), 100)
-        error[~held] *= self.optimism
-        return _combine(self.members, self.weights, self.rows.y, error, var)
+    def _mix(self, weighing: Weighing, held: HeldOut) -> HeldOut:
+        if len(self.kinds) == 1:
+            return replace(held, claimed=weighing.expected(held.claimed)).map(
+                operator.itemgetter(0)
+            )
+        weights = self._shares(weighing, held.claimed)
+        totals = np.tensordot(np.unique(self.kinds)[:, None] == self.kinds, weights, 1)
+        rule = Rule(self.kinds, weights, weights, weighing.reach(totals))
+        spread = rule.spread(held.mean)[1]
+        spread[self.kinds[self.ensembles]] += held.var[self.ensembles]
+        mean, shares, _ = rule.shares(held.mean, spread)
+        var = np.sum(shares * (held.var + (held.mean - mean) ** 2), axis=0)
+        parts = held.noise, weighing.expected(held.claimed)
+        return HeldOut(mean, var, *(np.sum(weights * part, axis=0) for part in parts))
 
-    def finish(self, rows: Rows) -> tuple[Ensemble, Unseen]:
-        """The members that carry weight, after they have taken in all the rows."""
-        order = np.argsort(-self.weights, kind="stable")
-        order = order[self.weights[order] > 0.02 * self.weights.max()]
-        members, weights = [self.members[index] for index in order], self.weights[order]
-        steps = min(FINAL_STEPS, max(self.steps // 3, 2)) if self.overfits else FINAL_STEPS
-        least_noise = None if self.overfits else self.least_noise
-        members = advance(members, [rows] * len(members), steps, self.job, least_noise)
-        parts = parallel_map(
-            lambda member: _leave_one_out(member, rows, np.arange(0)), members, self.job.n_threads
-        )
-        settled, error, var = zip(*parts, strict=True)
-        unseen = _combine(members, weights, rows.y, self.optimism * np.array(error), np.array(var))
-        count = count_settled(members)
-        kept = (*settled[:count], *members[count:])
-        return Ensemble(kept, weights / weights.sum(), least_noise), unseen
+    def predict_blind(self, data: Data, folds: Folds, job: Job) -> Unseen:
+        """For further folds, which may overlap."""
+        found = self._hold_out(data, folds, job)
+        return found._replace(held=self._mix(self.weighing, found.held))
+
+    def _finished(self, entry: Entry, wanted: Array, data: Data, job: Job) -> _Group:
+        weighing, outputs = self.weighing, entry.outputs
+        results = entry.trainer.finish(data.columns(outputs), wanted, job)
+        first, rows = int(np.argmax(self.kinds == entry.kind)), []
+        share = len(results) ** (DIVERSITY - 1) if entry.trainer.is_ensemble else 1
+        for _, candidate, claim, noise in results:
+            at = first + candidate, 0, outputs
+            usual, blind = weighing.claims.usual[at], self._all.held.noise[at[0], :, outputs]
+            claimed = usual if claim is None else claim
+            weight = share * weighing.of(claimed, at) * (wanted[candidate] > 0)
+            level = blind.mean(axis=0) if noise is None else np.array([noise])
+            boast = usual / claimed / weighing.claims.gain(claimed, at)
+            floor = self._anchor(weighing)[at]
+            rows.append([weight, floor, level, weighing.expected(claimed, at), boast])
+        return _Group(entry, [result.member for result in results], *np.swapaxes(rows, 0, 1))
+
+    def finish(self, data: Data, job: Job) -> tuple[Committee, Final]:
+        """The candidates that carry weight, after they have taken in all the rows."""
+        shares = self._shares(self.weighing, self.weighing.claims.least)  # with each at its best
+        groups, sums = [], np.zeros((4, data.y.shape[1]))
+        for index, entry in enumerate(self.entries):
+            if (wanted := shares[self.kinds == entry.kind, 0, entry.outputs]).any():
+                group = self._finished(entry, wanted, data, job.stage(index, len(self.entries)))
+                groups.append(group)
+                for k, each in enumerate([np.ones(1), *group[-3:]]):
+                    sums[k, entry.outputs] += np.sum(group.weights * each, axis=0)
+        seats, totals = [], np.zeros((self.kinds[-1] + 1, data.y.shape[1]))
+        for entry, members, weights, floors, *_ in groups:
+            least = (job.settings.members or 3) if entry.trainer.is_ensemble else 1
+            seats += _seated(
+                members, np.maximum(weights / sums[0, entry.outputs], floors), least, entry
+            )
+        for seat in seats:
+            totals[seat.kind, seat.outputs] += seat.weight
+        whole, (noise, expected, boast) = totals.sum(axis=0), sums[1:] / sums[0]
+        seats = [seat._replace(weight=seat.weight / whole[seat.outputs]) for seat in seats]
+        gain = expected / self.unseen.held.claimed.mean(axis=0)
+        final = Final(noise, np.minimum(gain, 1), np.maximum(boast, 1))
+        return Committee(tuple(seats), self.weighing.reach(totals / whole)), final
+
+
+def _seated(members: Sequence[Member], weights: Array, least: int, entry: Entry) -> list[Seat]:
+    """At least that many of one kind's members, and the others if they carry weight.
+
+    A variance costs parameters² a prediction, so the heaviest members keep theirs, as far as the
+    kind's share of the work allows, and speak for the rest.
+    """
+    order = np.argsort(-weights.sum(axis=1), kind="stable")
+    order = order[: max(least, np.sum(weights.max(axis=1) > NEGLIGIBLE / 2))]
+    members, weights = [members[k] for k in order], weights[order]
+    kind, first = entry.kind, entry.outputs.start
+    work = np.cumsum([member.variance_work for member in members])
+    count = max(1, int(np.sum(work <= VARIANCE_WORK * weights.sum(axis=0).mean())))
+    share = weights.sum(axis=0) / np.maximum(weights[:count].sum(axis=0), 1e-300)
+    return [
+        Seat(member, kind, first, weight, weight * share)
+        if index < count
+        else Seat(member.without_variance(), kind, first, weight, 0 * weight)
+        for index, (member, weight) in enumerate(zip(members, weights, strict=True))
+    ]

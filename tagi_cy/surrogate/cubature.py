@@ -10,7 +10,7 @@ from tagi_cy._results import Moments
 from tagi_cy._types import Array
 
 PAIRS = 1024
-DOUBT_POINTS = 64  # the first ones, over which the epistemic variance is averaged
+VARIANCE_POINTS = 64  # the first ones, over which the epistemic variance is averaged
 
 
 def fixed_points(width: int) -> Array:
@@ -43,7 +43,7 @@ def cubature(model: Model, inputs: GaussianInputs) -> Moments:
         values = model.predict_mean(centre + moves).reshape(len(moves), size)
         means[row] = values.mean(axis=0)
         values = values - means[row]
-        doubt = model.predict(centre + moves[:DOUBT_POINTS]).epistemic_var.mean(axis=0)
-        covs[row] = values.T @ values / len(values) + np.diag(np.atleast_1d(doubt))
+        epistemic = model.predict(centre + moves[:VARIANCE_POINTS]).epistemic_var.mean(axis=0)
+        covs[row] = values.T @ values / len(values) + np.diag(np.atleast_1d(epistemic))
         crosses[row] = moves.T @ values / len(values)
     return Moments(means, np.diagonal(covs, axis1=1, axis2=2).copy(), covs, crosses)

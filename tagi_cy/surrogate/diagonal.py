@@ -1,158 +1,46 @@
 """posterior="diagonal": the published method, stopped and calibrated on held-out rows."""
 
-import copy
 import functools
-from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Self, TypeVar, final
+from typing import Self, final
 
 import numpy as np
 
-from tagi_cy._compile import dense_layers
-from tagi_cy._network import Network, at_means
+from tagi_cy._network import Network
 from tagi_cy._types import Array, State
+from tagi_cy.surrogate.data import Data, HeldOut, Job
+from tagi_cy.surrogate.folds import Folds, all_but
 from tagi_cy.surrogate.layerwise import stack_of
-from tagi_cy.surrogate.posterior import (
-    TINY,
-    Data,
-    Draw,
-    HeldOut,
-    Job,
+from tagi_cy.surrogate.member import (
+    Description,
+    Finished,
+    Function,
     Layered,
-    Posterior,
-    Reweigh,
-    all_but,
-    deal_folds,
-    serial,
+    Member,
+    Trainer,
 )
 from tagi_cy.surrogate.settings import Settings
-
-P = TypeVar("P", bound=Posterior)
-FEW = 2500  # rows
-
-
-def _count(data: Data, job: Job) -> int:
-    return int(job.shards.total(len(data.x)))
-
-
-def _train(network: Network, data: Data, epochs: int, job: Job) -> None:
-    std = np.sqrt(data.noise + 1e-6) if data.known and data.noise is not None else None
-    batch_size = max(int(np.clip(_count(data, job) // 100, 16, 64)) // job.shards.size, 4)
-
-    def fit() -> Network:
-        comm = job.shards.comm
-        return network.fit(data.x, data.y, std, epochs, batch_size, progress=False, comm=comm)
-
-    if job.journal is None:
-        fit()
-    else:
-        network._become(job.step(lambda: fit()._state()))
-
-
-def _new_network(data: Data, job: Job) -> Network:
-    n, n_inputs, settings = _count(data, job), data.x.shape[1], job.settings
-    hidden = settings.hidden or (
-        (64, 64) if n < 5000 else (128, 128) if n < 20_000 else (128, 128, 128)
-    )
-    layers = dense_layers((n_inputs, *hidden, data.y.shape[1]), settings.activation)
-    network = Network(layers, dtype="float32", seed=job.seed, n_threads=job.n_threads)
-    for layer in network.layers[::2]:
-        for name, array in layer.arrays.items():
-            array *= (settings.prior_scale or 1) ** (2 if name.endswith("var") else 1)
-    return network
-
-
-def _train_until_best(data: Data, held: Data, job: Job) -> tuple[Network, int]:
-    """The latest network whose held-out error is within chance of the least, and its epochs.
-    Each look at that error is a quarter further on than the last."""
-    network, fixed = _new_network(data, job), job.settings.iterations
-    n, n_held = _count(data, job), _count(held, job)
-    limit = fixed or int(np.clip(2_000_000 // n, 3, 300))
-    precisions, chance = held.precisions(data.noise_levels(job.shards)), 1 / np.sqrt(n_held)
-    best, lowest, done = (network, 0), np.inf, 0
-    while done < min(limit, fixed or 2 * best[1] + 8):
-        # Before a few hundred steps, the parameters still follow the latest batch.
-        epochs = min(1 + done // 4 if done else 1 + 4000 // max(n, 16), limit - done)
-        _train(network, data, epochs, job)
-        done += epochs
-        job.report(done / limit)
-        squares = (network.predict(held.x).mean - held.y) ** 2 * precisions
-        error = job.shards.first(np.log(job.shards.total(squares.sum(0)) / n_held + TINY).mean())
-        lowest = min(lowest, error)
-        if error < lowest + chance or fixed:
-            best = copy.deepcopy(network), done
-    return best
-
-
-def cross_fit(
-    data: Data, job: Job, build: Callable[[Network, Data], tuple[P, Array]], targets: Data
-) -> tuple[Network, HeldOut]:
-    """A network for all the rows, and held-out predictions of what `build` makes of such networks.
-    The networks learn `targets`, which has the same rows.
-
-    Few rows are all held out, a fifth at a time. Of many, one share is enough, and the network
-    that was trained on the others then takes them in.
-    """
-    n, rng = _count(data, job), np.random.default_rng(job.seed)
-    few = n < FEW
-    folds = deal_folds(data.x, 5 if few else max(10, n // 20_000), rng)[: None if few else 1]
-    parts, epochs = [], []
-    for index, fold in enumerate(folds):
-        others = all_but(fold, len(data.x))
-        training, stage = targets[others], job.stage(index, len(folds) + few)
-        network, best = _train_until_best(training, targets[fold], stage)
-        posterior, noise = build(network, training if targets is data else data[others])
-        parts.append(posterior.moments(data.x[fold]))
-        epochs.append(best)
-    mean, var = (np.concatenate(arrays) for arrays in zip(*parts, strict=True))
-    if few:
-        network = _new_network(targets, job)
-    _train(network, targets, int(np.median(epochs)) if few else 1 + epochs[0] // 5, job)
-    return network, HeldOut(np.concatenate(folds), mean, var, noise)
-
-
-def describe_network(network: Network, n_outputs: int) -> str:
-    return "-".join(map(str, [*(each.n_inputs for each in network.layers[::2]), n_outputs]))
-
-
-class Features:
-    """The last hidden layer at its mean parameters, and a constant."""
-
-    def __init__(self, network: Network) -> None:
-        self.network = serial(network)
-        self.size = network.layers[-1].n_inputs + 1
-        self.hidden = at_means(network.layers[:-1], None, 1).draw(0)
-
-    def __call__(self, x: Array) -> Array:
-        return np.column_stack([self.hidden(x), np.ones(len(x))])
+from tagi_cy.surrogate.wide import Features, WideTraining, describe_network, serial, train
 
 
 @final
 @dataclass(frozen=True)
-class DiagonalPosterior(Posterior):
+class Diagonal(Member):
     name = "diagonal"
 
     network: Network
     noise: Array  # (Y,)
 
     @classmethod
-    def of(cls, network: Network, data: Data) -> tuple[Self, Array]:
+    def of(cls, network: Network) -> Self:
         noise = network.predict(np.zeros((1, network.n_inputs))).noise_var[0].astype(float)
-        return cls(serial(network), noise), noise
+        return cls(serial(network), noise)
 
-    @classmethod
-    def fit(cls, data: Data, job: Job, reweigh: Reweigh) -> tuple[Self, HeldOut]:
-        network, held = cross_fit(data, job, cls.of, data)
-        reweigh(held)
-        return cls.of(network, data)[0], held
-
-    def updated(self, data: Data, job: Job) -> Self:
+    def updated(self, every: Data | None, new: Data, job: Job) -> Self:
         network = Network(self.network.layers, n_threads=job.n_threads)
-        noise = np.ones(1) if data.noise is None else data.noise
-        noise = noise if data.known else noise * self.noise
-        _train(
-            network, Data(data.x, data.y, np.broadcast_to(noise, data.y.shape), known=True), 1, job
-        )
+        noise = np.ones(1) if new.noise is None else new.noise
+        noise = noise if new.known else noise * self.noise
+        train(network, Data(new.x, new.y, np.broadcast_to(noise, new.y.shape), known=True), 1, job)
         return replace(self, network=serial(network))
 
     def moments(self, x: Array) -> tuple[Array, Array]:
@@ -165,8 +53,11 @@ class DiagonalPosterior(Posterior):
     def jacobian(self, x: Array) -> Array:
         return self.network.jacobian(x)
 
-    def layerwise(self) -> Layered:
-        return Layered(stack_of(self.network), np.eye(self.network.n_outputs))
+    def layered(self) -> Layered:
+        return Layered(stack_of(self.network))
+
+    def description(self) -> Description:
+        return Description("DIAGONAL", self.network, {})
 
     @functools.cached_property
     def _output_layer(self) -> tuple[Features, Array]:
@@ -189,12 +80,12 @@ class DiagonalPosterior(Posterior):
             + growth**2 * (other**2 @ variances)
         )
 
-    def draw(self, rng: np.random.Generator) -> Draw:
+    def deviation(self, rng: np.random.Generator) -> Function:
         moves = rng.normal(0, np.sqrt(self._output_layer[1]))
 
-        def evaluate(x: Array) -> tuple[Array, Array]:
+        def evaluate(x: Array) -> Array:
             phi, scale = self._basis(x)
-            return self.mean(x), phi @ moves.T * scale
+            return np.asarray(phi @ moves.T * scale)
 
         return evaluate
 
@@ -202,7 +93,7 @@ class DiagonalPosterior(Posterior):
     def widths(self) -> tuple[int, int]:
         return self.network.n_inputs, self.network.n_outputs
 
-    def describe(self) -> str:
+    def label(self) -> str:
         return describe_network(self.network, self.network.n_outputs)
 
     def state(self) -> State:
@@ -210,4 +101,21 @@ class DiagonalPosterior(Posterior):
 
     @classmethod
     def from_state(cls, state: State, settings: Settings) -> Self:
-        return cls(serial(Network._from_state(state["network"])), state["noise"])
+        return cls(serial(Network._rebuilt(state["network"])), state["noise"])
+
+
+@final
+class DiagonalTrainer(Trainer):
+    def __init__(self) -> None:
+        self.training = WideTraining()
+
+    def hold_out(self, data: Data, folds: Folds, job: Job) -> HeldOut:
+        parts = []
+        for index, fold in enumerate(folds):
+            rows = data[all_but(fold, len(data.x))]
+            member = Diagonal.of(self.training.blind(rows, job.stage(index, len(folds))))
+            parts.append(HeldOut.of(*member.moments(data.x[fold]), member.noise))
+        return HeldOut.merge(parts, lambda each: np.concatenate(each)[None])
+
+    def finish(self, data: Data, weights: Array, job: Job) -> list[Finished]:
+        return [Finished(Diagonal.of(self.training.final(data, job)), 0)]

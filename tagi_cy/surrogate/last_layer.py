@@ -1,27 +1,29 @@
 """posterior="last_layer": diagonal TAGI learns the features, and the output layer is exact."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self, final
 
 import numpy as np
 
 from tagi_cy._network import Network
 from tagi_cy._types import Array, State
-from tagi_cy.surrogate.diagonal import Features, cross_fit, describe_network
-from tagi_cy.surrogate.layerwise import Stack, fixed_network, stack_of, with_plane
-from tagi_cy.surrogate.plane import MOST_INPUTS, Plane, PlaneFit
-from tagi_cy.surrogate.posterior import (
-    Data,
-    Draw,
-    HeldOut,
-    Job,
+from tagi_cy.surrogate.data import Data, HeldOut, Job
+from tagi_cy.surrogate.folds import Folds, all_but, fold_numbers
+from tagi_cy.surrogate.layerwise import fixed_network, stack_of, with_plane
+from tagi_cy.surrogate.member import (
+    Description,
+    Finished,
+    Function,
     Layered,
-    Posterior,
-    Reweigh,
+    Member,
+    Stack,
+    Trainer,
 )
+from tagi_cy.surrogate.plane import MOST_INPUTS, Plane, PlaneFit
 from tagi_cy.surrogate.regression import Regression, Sums, each_output, pooled, regress
 from tagi_cy.surrogate.settings import Settings
+from tagi_cy.surrogate.wide import FEW, Features, WideTraining, describe_network
 
 # Each costs a decomposition. More outputs weigh the rows by the mean of their learned patterns.
 MOST_PATTERNS = 64
@@ -49,7 +51,7 @@ def _sums(features: Features, data: Data, levels: Array, job: Job) -> Sums:
 
 @final
 @dataclass(frozen=True)
-class LastLayerPosterior(Posterior):
+class LastLayer(Member):
     name = "last_layer"
 
     features: Features
@@ -75,32 +77,11 @@ class LastLayerPosterior(Posterior):
             output = Regression(output.bases, output.variances * plane.doubt[:, None], weights)
         return cls(features, sums, levels, output, plane)
 
-    @classmethod
-    def fit(cls, data: Data, job: Job, reweigh: Reweigh) -> tuple[Self, HeldOut]:
-        levels = data.noise_levels(job.shards)
-        first = PlaneFit.of(data, levels, job) if data.x.shape[1] <= MOST_INPUTS else None
-        plane = first.plane if first else None
-        own = _rest_levels(levels, plane, data.known)
-
-        def build(network: Network, rows: Data) -> tuple[Self, Array]:
-            features = Features(network)
-            sums = _sums(features, rows, own, job)
-            output, noise = regress(sums, rows.known * own, job.settings.prior_scale)
-            return cls(features, sums, own, output), noise
-
-        rest = plane.rest(data) if plane else data
-        network, held = cross_fit(rest, job, build, _mixtures(rest, job))
-        if first is not None:
-            plane, held = first.blend(data, held, job)
-        features, data = Features(network), reweigh(held)
-        sums = _sums(features, plane.rest(data) if plane else data, own, job)
-        return cls.solve(features, sums, levels, plane, data.known, job), held
-
-    def updated(self, data: Data, job: Job) -> Self:
-        plane = self.plane and self.plane.updated(data, self.levels, job)
-        own = _rest_levels(self.levels, plane, data.known)
-        sums = self.sums + _sums(self.features, plane.rest(data) if plane else data, own, job)
-        return self.solve(self.features, sums, self.levels, plane, data.known, job)
+    def updated(self, every: Data | None, new: Data, job: Job) -> Self:
+        plane = self.plane and self.plane.updated(new, self.levels, job)
+        own = _rest_levels(self.levels, plane, new.known)
+        sums = self.sums + _sums(self.features, plane.rest(new) if plane else new, own, job)
+        return self.solve(self.features, sums, self.levels, plane, new.known, job)
 
     def _mean(self, x: Array, phi: Array) -> Array:
         mean = phi @ self.output.weights.T
@@ -129,25 +110,33 @@ class LastLayerPosterior(Posterior):
         slopes = self._mean_network.jacobian(x)
         return slopes if self.plane is None else slopes + self.plane.matrix[:-1].T
 
-    def layerwise(self) -> Layered:
+    def layered(self) -> Layered:
         stack, activation = self.stack, self.features.network.layers[1]
         if self.plane is not None:
             stack = with_plane(stack, self.plane.matrix, activation)
-        return Layered(stack, np.eye(self.widths[1]))
+        return Layered(stack)
 
-    def draw(self, rng: np.random.Generator) -> Draw:
+    def deviation(self, rng: np.random.Generator) -> Function:
         bases, variances, _ = self.output
         moves = each_output(rng.normal(0, np.sqrt(variances)), bases.transpose(0, 2, 1))
-        return lambda x: (self._mean(x, phi := self.features(x)), phi @ moves.T)
+        return lambda x: self.features(x) @ moves.T
+
+    def description(self) -> Description:
+        bases, variances, _ = self.output
+        fields: dict[str, Array | float] = {"n_bases": len(bases), "size": 2 * self.features.size}
+        fields |= {"bases": bases, "variances": variances}
+        if self.plane is not None:
+            fields["trend"] = self.plane.matrix
+        return Description("LAST_LAYER", self._mean_network, fields)
 
     @property
     def widths(self) -> tuple[int, int]:
         return self.features.network.n_inputs, len(self.output.weights)
 
-    def describe(self) -> str:
-        return describe_network(self.features.network, self.widths[1]) + " and a plane" * bool(
-            self.plane
-        )
+    def label(self) -> str:
+        return describe_network(
+            self.features.network, self.widths[1]
+        ) + " and a linear trend" * bool(self.plane)
 
     def state(self) -> State:
         return self.output._asdict() | {
@@ -159,12 +148,78 @@ class LastLayerPosterior(Posterior):
 
     @classmethod
     def from_state(cls, state: State, settings: Settings) -> Self:
-        features = Features(Network._from_state(state["features"]))
+        features = Features(Network._rebuilt(state["features"]))
         output = Regression(*(state[key] for key in Regression._fields))
-        plane = Plane.from_state(state["plane"]) if state.get("plane") else None
+        plane = Plane.from_state(state["plane"]) if state["plane"] else None
         return cls(features, Sums(**state["sums"]), state["levels"], output, plane)
 
 
 def _rest_levels(levels: Array, plane: Plane | None, known: bool) -> Array:
     """Known noise, in the units of what the network learns."""
     return levels / plane.unit**2 if plane and known else levels
+
+
+@final
+class LastLayerTrainer(Trainer):
+    def __init__(self) -> None:
+        self.training = WideTraining()
+        self.plane: Plane | None = None  # the first fold's
+
+    def _blind(
+        self, rows: Data, x: Array, levels: Array, job: Job
+    ) -> tuple[HeldOut, HeldOut | None]:
+        """The network's predictions at x, and the plane's."""
+        first = PlaneFit.of(rows, levels, job) if x.shape[1] <= MOST_INPUTS else None
+        plane = first.plane if first else None
+        rest, own = plane.rest(rows) if plane else rows, _rest_levels(levels, plane, rows.known)
+        features = Features(self.training.blind(_mixtures(rest, job), job))
+        sums = _sums(features, rest, own, job)
+        output, noise = regress(sums, rows.known * own, job.settings.prior_scale)
+        held = HeldOut.of(*LastLayer(features, sums, own, output).moments(x), noise)
+        if first is None:
+            return held, None
+        linear, self.plane, unit = first.predict(x), self.plane or plane, first.plane.unit
+        mean = first.plane.taken * linear.mean + unit * held.mean
+        return HeldOut.of(mean, unit**2 * held.var, unit**2 * held.noise), linear
+
+    def hold_out(self, data: Data, folds: Folds, job: Job) -> HeldOut:
+        levels, n = data.noise_levels(job.shards), len(data.x)
+        pairs = [
+            self._blind(data[all_but(fold, n)], data.x[fold], levels, job.stage(index, len(folds)))
+            for index, fold in enumerate(folds)
+        ]
+        network = HeldOut.merge([pair[0] for pair in pairs], np.concatenate)
+        if self.plane is None:
+            return network.map(lambda array: array[None])
+        linear = HeldOut.merge([pair[1] for pair in pairs if pair[1]], np.concatenate)
+        rows, numbers = data[np.concatenate(folds)], fold_numbers(folds)
+        weights, move = rows.precisions(levels), network.mean - linear.mean
+        terms = weights * move * (rows.y - linear.mean), weights * move**2, linear.var, network.var
+        parts = [
+            [term[numbers == k].sum(axis=0) for term in terms] for k in range(max(len(folds), 2))
+        ]
+        sums, taken = job.shards.total(parts), self.plane.taken
+
+        def blend(along: Array, length: Array, planes: Array, own: Array) -> tuple[Array, Array]:
+            """How far to move from the plane to the network, and the factor on its variance."""
+            trust = (along / (length + 1e-300)).clip(0, 1)
+            return trust, trust**2 + (1 - trust * (1 - taken)) ** 2 * planes / (own + 1e-300)
+
+        self.blend = blend(*sums.sum(axis=0))
+        others = (1 - np.eye(len(sums))) @ sums.swapaxes(0, 1)
+        trust, factor = (array[numbers] for array in blend(*others))
+        noise = trust * network.noise + (1 - trust) * linear.noise
+        held = HeldOut.of(linear.mean + trust * move, factor * network.var, noise)
+        return held.map(lambda array: array[None])
+
+    def finish(self, data: Data, weights: Array, job: Job) -> list[Finished]:
+        levels, plane = data.noise_levels(job.shards), None
+        if self.plane is not None:
+            plane = PlaneFit.of(data, levels, job).plane
+            if job.shards.total(len(data.x)) >= FEW:  # the first fold's network goes on
+                plane = replace(plane, taken=self.plane.taken, unit=self.plane.unit)
+            plane = replace(plane, trust=self.blend[0], doubt=self.blend[1] * plane.unit**2)
+        rest = plane.rest(data) if plane else data
+        features = Features(self.training.final(_mixtures(rest, job), job))
+        sums = _sums(features, rest, _rest_levels(levels, plane, data.known), job)
+        return [Finished(LastLayer.solve(features, sums, levels, plane, data.known, job), 0)]

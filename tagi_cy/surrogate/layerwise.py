@@ -10,9 +10,9 @@ from tagi_cy._network import Network
 from tagi_cy._runtime import kernel_table
 from tagi_cy._types import Array
 from tagi_cy.layers import Activation
+from tagi_cy.surrogate.member import Stack
 
-# Each matrix is a dense layer's weights (in, out), with its biases as the last row.
-Stack = list[Array]
+Affine = tuple[Array, Array]  # (A, b), for x ↦ x A + b
 
 
 def stack_of(network: Network) -> Stack:
@@ -61,10 +61,11 @@ def with_plane(stack: Stack, plane: Array, activation: Activation) -> Stack:
     return [np.vstack([first[:n_inputs] + first[n_inputs:-1], first[-1]]), *middle, last]
 
 
-def between(before: tuple[Array, Array], stack: Stack, after: tuple[Array, Array]) -> Stack:
-    """The stack with an affine map x ↦ x A + b, given as (A, b), folded into each end."""
-    first, *others = stack
-    stack = [np.vstack([before[0] @ first[:-1], before[1] @ first[:-1] + first[-1]]), *others]
+def between(before: Affine | None, stack: Stack, after: Affine) -> Stack:
+    """The stack with an affine map folded into each end."""
+    if before is not None:
+        first, *others = stack
+        stack = [np.vstack([before[0] @ first[:-1], before[1] @ first[:-1] + first[-1]]), *others]
     last = stack[-1] @ after[0]
     last[-1] += after[1]
     return [*stack[:-1], last]

@@ -1,183 +1,142 @@
-"""One small network whose parameters are conditioned jointly."""
+"""What a committee asks of its members, and what the cross-fitting asks of their trainers.
 
-import threading
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from itertools import pairwise
+Everything here is in standardised units. W is the number of outputs that a member predicts.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
-from tagi_cy._compile import compile_plan, dense_layers
-from tagi_cy._kernels.condition import Conditioner, absorb_rows, inverse_factor
-from tagi_cy._kernels.linearise import Linearisation
-from tagi_cy._types import Array
-from tagi_cy.layers import Activation
+from tagi_cy._types import Array, State
+from tagi_cy.surrogate.data import TINY, Data, HeldOut, Job
+from tagi_cy.surrogate.folds import Folds
+from tagi_cy.surrogate.settings import Settings
 
-BIAS_VAR = 0.5
-INPUT_BEND_STD, OUTPUT_BEND_STD = 0.2, 0.3
+if TYPE_CHECKING:
+    from tagi_cy._network import Network
 
-
-def count_parameters(widths: Sequence[int]) -> int:
-    return sum((n_in + 1) * n_out for n_in, n_out in pairwise(widths)) + widths[0] + 1
-
-
-class Architecture:
-    """The plan of a dense network, and the prior on its parameters in the kernels' order.
-
-    Parameters in one group share what is learned of their prior variance: the weights from
-    each input, and each later layer's weights and biases. Bends keep the prior that they have.
-    """
-
-    def __init__(self, widths: Sequence[int], activation: Activation, warps: bool) -> None:
-        self.widths, self.activation, self.warps = tuple(widths), activation, warps
-        layers = dense_layers(widths, activation)
-        self.plan = compile_plan(layers, self.widths[:1], np.dtype(np.float64))
-        # The layers view the plan's vector, so numbering its entries shows where each lies.
-        self.plan.mean.view(np.float64)[:] = np.arange(self.plan.size // 8)
-        places, prior, groups = [], [], []
-        for index, layer in enumerate(layers[::2]):
-            n_in, n_out = widths[index : index + 2]
-            places.append(np.vstack([layer.arrays["weight_mean"].T, layer.arrays["bias_mean"]]))
-            prior.append(np.repeat([(1 if index else 0.5) / n_in] * n_in + [BIAS_VAR], n_out))
-            first = widths[0] - 1 + 2 * index
-            labels = [first] * n_in + [first + 1] if index else list(range(n_in + 1))
-            groups.append(np.repeat(labels, n_out))
-        self.places = np.concatenate(places, axis=None).astype(np.int64)
-        self.groups = np.concatenate(groups)
-        bends = [INPUT_BEND_STD**2] * widths[0] + [OUTPUT_BEND_STD**2] if warps else []
-        self.prior_var: Array = np.concatenate([*prior, bends])
-        self._local = threading.local()
-
-    def kernel(self) -> Linearisation:
-        """This thread's own."""
-        if not hasattr(self._local, "kernel"):
-            self._local.kernel = Linearisation(self.plan, self.places, self.warps)
-        kernel: Linearisation = self._local.kernel
-        return kernel
+Function = Callable[[Array], Array]
+# Each matrix is a dense layer's weights (in, out), with its biases as the last row.
+Stack = list[Array]
 
 
-@dataclass(frozen=True)
-class Rows:
-    """One output's standardised runs."""
+class Layered(NamedTuple):
+    """A member's mean as after(stack(before(x))); None stands for no change."""
 
-    x: Array
-    y: Array
-    weight: Array  # the inverse of each row's relative noise std
-
-    def __getitem__(self, chosen: np.ndarray | slice) -> "Rows":
-        return Rows(self.x[chosen], self.y[chosen], self.weight[chosen])
+    stack: Stack
+    before: Function | None = None
+    after: Function | None = None
 
 
-@dataclass(frozen=True)
-class Member:
-    """Immutable, so that an earlier state is kept just by holding on to it."""
+class Description(NamedTuple):
+    """A member for the exported C, in the names of the template's `Member`."""
 
-    architecture: Architecture
-    theta: Array
-    prior_std: Array
-    noise: float  # variance of a row of weight one
-    damping: float = 10.0
-    # Lower triangular U: θ/prior_std has the posterior covariance Uᵀ U. Set by `settled`.
-    factor: Array | None = None
+    kind: str
+    network: "Network | None"
+    fields: dict[str, Array | float]
+
+
+class Member(ABC):
+    """Immutable, so that a failed or interrupted update leaves the old one as it was."""
+
+    name: ClassVar[str]
+
+    @property
+    @abstractmethod
+    def widths(self) -> tuple[int, int]:
+        """The numbers of inputs and outputs."""
+
+    @abstractmethod
+    def mean(self, x: Array) -> Array:
+        """(n, W), on the calling thread."""
+
+    @abstractmethod
+    def moments(self, x: Array) -> tuple[Array, Array]:
+        """The mean and the uncalibrated epistemic variance."""
+
+    @abstractmethod
+    def jacobian(self, x: Array) -> Array:
+        """(n, W, X), of the mean."""
+
+    @abstractmethod
+    def difference_var(self, a: Array, b: Array) -> Array:
+        """The variance of f(a) − f(b)."""
+
+    @abstractmethod
+    def deviation(self, rng: np.random.Generator) -> Function:
+        """One draw from the posterior, less the mean."""
+
+    @property
+    def variance_work(self) -> int:
+        """The products that a variance costs, if the member can be kept without it."""
+        return 0
+
+    def without_variance(self) -> Self:
+        return self
+
+    @abstractmethod
+    def updated(self, every: Data | None, new: Data, job: Job) -> Self:
+        """After new runs. `every` has the old ones and then those, if the old ones were kept."""
+
+    def layered(self) -> Layered:
+        """A member with no layers is evaluated before them, and passed through."""
+        return Layered([np.eye(self.widths[1] + 1, self.widths[1])], self.mean)
+
+    @abstractmethod
+    def description(self) -> Description: ...
+
+    @abstractmethod
+    def label(self) -> str:
+        """For the printout."""
+
+    @abstractmethod
+    def state(self) -> State: ...
 
     @classmethod
-    def start(
-        cls, architecture: Architecture, scale: float, noise: float, rng: np.random.Generator
-    ) -> "Member":
-        """A draw from the prior, with a nearly flat output and no warp."""
-        n_weights = len(architecture.places)
-        std = np.sqrt(architecture.prior_var)
-        std[:n_weights] *= scale
-        theta = rng.normal(0, std)
-        theta[n_weights - architecture.widths[-2] - 1 : n_weights] *= 0.1
-        theta[n_weights:] = 0
-        return cls(architecture, theta, std, noise)
+    @abstractmethod
+    def from_state(cls, state: State, settings: Settings) -> "Member":
+        """The kernels trust the shapes, so every one is checked."""
 
-    def improved(
-        self, rows: Rows, steps: int, least_noise: float | None, learns_prior: bool
-    ) -> "Member":
-        """After more steps. Every third also re-estimates the noise and the prior, unless
-        there is no `least_noise`."""
-        conditioner = Conditioner(self.architecture.kernel(), rows.x, rows.y, rows.weight)
-        theta, std, damping = self.theta.copy(), self.prior_std, self.damping
-        noise = max(self.noise, least_noise or 0)
-        for step in range(1, steps + 1):
-            if step % 3 or least_noise is None:
-                damping = conditioner.step(theta, std, noise, damping)
-                continue
-            determined = np.full(len(theta), np.nan)
-            damping = conditioner.step(theta, std, noise, damping, determined)
-            if np.isnan(determined[0]):
-                estimate = 4 * noise
-            else:
-                # MacKay's update: the misfit over the rows that no parameter has used up. The
-                # features adapt too, so each counts a quarter more, or noise would be fitted.
-                free = max(len(rows.y) - 1.25 * determined.sum(), 0.02 * len(rows.y))
-                estimate = conditioner.misfit / free
-                if learns_prior:
-                    std = self._learned_prior(theta, std, determined.clip(1e-12, 1), noise)
-            estimate = min(max(estimate, noise / 4, least_noise), 4 * noise)
-            damping = max((1 + damping) * (noise / estimate) ** 0.5 - 1, 0.01)
-            noise = estimate
-        return Member(self.architecture, theta, std, noise, damping)
 
-    def _learned_prior(self, theta: Array, std: Array, determined: Array, noise: float) -> Array:
-        """MacKay's variance for each group, Σθ²/Σdetermined, and then for each weight with its
-        group's counting as one observation. Inputs pay three more, which prunes the inert ones.
-        No variance fades much faster than the noise: what is unused in a coarse fit may matter
-        in a fine one."""
-        groups = self.architecture.groups
-        n = len(groups)
-        square, determined, old = theta[:n] ** 2, determined[:n], std[:n] ** 2
-        counts = np.bincount(groups, determined)
-        counts[: self.architecture.widths[0]] += 3
-        shared = (np.bincount(groups, square) / counts)[groups]
-        var = ((square + shared) / (determined + 1)).clip(old / 4, old * 4)
-        var = var.clip(min(0.01 * noise, 1) * self.architecture.prior_var[:n], 1e4)
-        return np.concatenate([np.sqrt(var), std[n:]])
+class Finished(NamedTuple):
+    member: Member
+    candidate: int
+    claimed: float | None = None  # as in `HeldOut`; None if it is like the blind members'
+    noise: float | None = None  # likewise
 
-    def jacobian(self, x: Array) -> tuple[Array, Array]:
-        """The outputs, and their derivatives (n, P) by θ/prior_std."""
-        jacobian = np.empty((len(x), len(self.theta)))
-        return self.architecture.kernel().run(self.theta, x, self.prior_std, jacobian), jacobian
 
-    def conditioned(self, rows: Rows) -> tuple["Member", Array]:
-        """The member with its posterior covariance, (I + JᵀJ/σ²)⁻¹, and the step in θ/prior_std
-        that is still left to the linearised posterior's mean. A QR factorisation of [I; J/σ],
-        with the residuals beside it, avoids JᵀJ, whose rounding would swamp I on noise-free data.
-        """
-        size = len(self.theta)
-        upper = np.eye(size + 1, order="F")
-        upper[:size, size] = -self.theta / self.prior_std
-        for first in range(0, len(rows.y), 2048):
-            part = rows[first : first + 2048]
-            mean, jacobian = self.jacobian(part.x)
-            block = np.empty((len(mean), size + 1), order="F")
-            block[:, :size], block[:, size] = jacobian, part.y - mean
-            block *= (part.weight / self.noise**0.5)[:, None]
-            absorb_rows(upper.T, block.T)
-        factor = inverse_factor(upper.T)[:size, :size].copy()
-        return replace(self, factor=factor), upper[:size, size] @ factor
+class Trainer(ABC):
+    """Offers one or more candidates of one kind, for some of the outputs. Each method is given
+    the data of those outputs alone."""
 
-    def settled(self, rows: Rows) -> "Member":
-        return self.conditioned(rows)[0]
+    n_candidates = 1
+    is_ensemble = False  # whether its one candidate ends as several members
 
-    def slopes(self, x: Array) -> Array:
-        """(n, X): the derivatives by the inputs."""
-        slopes = np.empty_like(x)
-        self.architecture.kernel().run(self.theta, x, by_inputs=slopes)
-        return slopes
+    @abstractmethod
+    def hold_out(self, data: Data, folds: Folds, job: Job) -> HeldOut:
+        """(candidates, m, W): each fold's rows, as predicted by members trained without them."""
 
-    def unpacked(self) -> tuple[list[Array], Array]:
-        """Each layer's weights (in, out) with its biases below, and the bends."""
-        shapes = [(n_in + 1, n_out) for n_in, n_out in pairwise(self.architecture.widths)]
-        *parts, bends = np.split(self.theta, np.cumsum([rows * n for rows, n in shapes]))
-        stack = [part.reshape(shape) for part, shape in zip(parts, shapes, strict=True)]
-        return stack, bends if self.architecture.warps else np.zeros(shapes[0][0])
+    @abstractmethod
+    def finish(self, data: Data, weights: Array, job: Job) -> list[Finished]:
+        """Members that have seen all rows, for the candidates' weights (candidates, W)."""
 
-    def mean(self, x: Array) -> Array:
-        return self.architecture.kernel().run(self.theta, x)
 
-    def moments(self, x: Array) -> tuple[Array, Array]:
-        assert self.factor is not None
-        return self.architecture.kernel().moments(self.theta, x, self.prior_std, self.factor)
+def claimed_error(member: Member, noise: float, probes: Array) -> float:
+    """Of one output. A member that runs away somewhere also has a huge variance there."""
+    return float(member.moments(probes)[1].mean()) + noise + TINY
+
+
+def scaled_difference_var(
+    scales: tuple[Array, Array], variances: tuple[Array, Array], difference: Array
+) -> Array:
+    """var(s f(a) − t f(b)) from var f(a), var f(b) and var(f(a) − f(b)), with nothing to cancel."""
+    s, t = scales
+    return s * t * difference + (s - t) * (s * variances[0] - t * variances[1])
+
+
+def restore_member(stored: Sequence[Any], settings: Settings) -> Member:
+    """From its kind's name and its state."""
+    kinds = {kind.name: kind for kind in Member.__subclasses__()}
+    return kinds[stored[0]].from_state(stored[1], settings)

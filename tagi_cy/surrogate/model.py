@@ -1,6 +1,7 @@
 """The front door: raw simulator runs in, calibrated predictions out."""
 
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Literal, Self, final
 
@@ -19,41 +20,67 @@ from tagi_cy._runtime import serial_blas
 from tagi_cy._types import Array, State
 from tagi_cy.layers import GELU, Activation
 from tagi_cy.surrogate.cubature import cubature
+from tagi_cy.surrogate.data import Job
 from tagi_cy.surrogate.fitted import Fitted
-from tagi_cy.surrogate.posterior import Data, Job
-from tagi_cy.surrogate.scaling import Scaling
+from tagi_cy.surrogate.fitting import fit, score
 from tagi_cy.surrogate.settings import Settings, arguments_from_state
+from tagi_cy.surrogate.table import Table
+from tagi_cy.surrogate.transform import Transform
+from tagi_cy.surrogate.updating import latent_predictions, update
 from tagi_cy.surrogate.validation import Validation
 
+Ends = tuple[float | None, float | None]
 
-def _standardise(runs: Runs, inputs: Scaling, outputs: Scaling) -> Data:
-    x, y = inputs.for_training(runs.used(runs.x)), outputs.for_training(runs.used(runs.y))
-    if runs.noise_std is None:
-        return Data(x, y, None, known=False)
-    noise = outputs.noise_for_training(runs.used(runs.noise_std))
-    return Data(x, y, np.broadcast_to(noise, y.shape), known=True)
+
+def _outcomes(transform: Transform, latent: Sequence[Array], score: Any, noise: bool) -> Array:
+    values = latent[0] + score * np.sqrt(latent[1] + noise * latent[2])
+    return transform.restore(values.reshape(len(values), len(transform.scaling.scale))).reshape(
+        values.shape
+    )
 
 
 @final
 class Surrogate(Model):
-    """A stand-in for a simulator, with intervals calibrated on held-out runs.
+    """A surrogate of a simulator, with intervals calibrated on held-out runs.
 
-    It needs no settings. Each of these overrides a choice that is otherwise made from the data:
+    It needs no settings. Each parameter but `output_bounds` overrides a choice that is otherwise
+    made from the data.
 
-    - `posterior`: "full", "last_layer" or "diagonal".
-    - `hidden` and `activation`: the hidden layers' widths, and their activation (GELU).
-    - `members`, `warp`: under "full", the number of networks for each output, and whether they
-      learn a logarithm-like warp of each input and of the output.
-    - `prior_scale`: fixes the weights' prior std at this multiple of its starting value.
-    - `iterations`: a fixed number of steps ("full") or epochs, with no early stop.
-    - `heteroscedastic`: whether the learned noise depends on the inputs.
-    - `x_scaling`, `y_scaling`: (centre, scale), in place of each column's mean and std.
+    Parameters
+    ----------
+    posterior : {"auto", "full", "last_layer", "diagonal"}
+        "full" gives each output small networks and Gaussian processes. The others have one wide
+        network for all the outputs.
+    output_bounds : pair, or dict of pairs by output name or position, optional
+        The least and greatest value that an output can take; None leaves an end open. Means,
+        intervals and draws keep to them.
+    hidden : int or sequence of int, optional
+        The networks' hidden widths. With ``warp=False``, those networks are the only members.
+    activation : Activation, optional
+        The networks' activation, GELU by default.
+    members : int, optional
+        Under "full", the number of small networks for each output.
+    warp : bool, optional
+        False turns off the learned warps and the logarithms of inputs and outputs.
+    prior_scale : float, optional
+        Fixes the weights' prior std at this multiple of its starting value.
+    iterations : int, optional
+        The networks' steps ("full") or epochs, with no early stop.
+    heteroscedastic : bool, optional
+        Whether the learned noise depends on the inputs.
+    x_scaling, y_scaling : (centre, scale), optional
+        In place of each column's mean and std, and of any logarithm.
+    seed : int
+        Of the folds and the starting weights.
+    n_threads : int, optional
+        The most threads to use. It changes no result.
     """
 
     def __init__(
         self,
         posterior: Literal["auto", "full", "last_layer", "diagonal"] = "auto",
         *,
+        output_bounds: Ends | Mapping[Any, Ends | None] | None = None,
         hidden: Sequence[int] | int | None = None,
         activation: Activation | None = None,
         members: int | None = None,
@@ -78,6 +105,7 @@ class Surrogate(Model):
             heteroscedastic=heteroscedastic,
             x_scaling=x_scaling,
             y_scaling=y_scaling,
+            output_bounds=output_bounds,
         )
         self._result: Fitted | None = None
 
@@ -90,7 +118,7 @@ class Surrogate(Model):
     @property
     def posterior(self) -> str:
         """Once fitted, the posterior that was chosen."""
-        return self._result.posterior.name if self._result else self._settings.posterior
+        return self._result.posterior if self._result else self._settings.posterior
 
     @property
     def heteroscedastic(self) -> bool:
@@ -99,16 +127,16 @@ class Surrogate(Model):
 
     @property
     def cross_validation(self) -> Validation:
-        """Scores on the training runs, each predicted as if it had been held out."""
+        """Scores on the training runs, each predicted by models that never saw it."""
         return self._fitted.cross_validation
 
     @property
     def n_inputs(self) -> int:
-        return len(self._fitted.inputs.centre)
+        return self._fitted.committee.widths[0]
 
     @property
     def n_outputs(self) -> int:
-        return len(self._fitted.outputs.centre)
+        return self._fitted.committee.widths[1]
 
     def fit(
         self,
@@ -138,6 +166,7 @@ class Surrogate(Model):
             raise ValueError("A surrogate needs at least two runs to tell how wrong it is.")
         if noise_std is not None and settings.heteroscedastic:
             raise ValueError("heteroscedastic=True learns the noise: leave out noise_std.")
+        ranks.together(lambda: self._require_bounds(runs))
         journal = None
         if checkpoint is not None:
             task = start, runs.x, runs.y, runs.noise_std, runs.rows
@@ -147,18 +176,31 @@ class Surrogate(Model):
                 self._commit(Fitted.from_state(saved["fitted"], settings), runs)
                 return self
             journal = Journal(store, start, saved.get("journal", []))
-        inputs = Scaling.choose(runs.used(runs.x), settings.x_scaling, "x_scaling", ranks)
-        outputs = Scaling.choose(runs.used(runs.y), settings.y_scaling, "y_scaling", ranks)
         with progress_bar(100, "%", progress and not ranks.rank) as report, serial_blas:
-            threads, data = ranks.threads(self.n_threads), _standardise(runs, inputs, outputs)
+            threads, n_given = ranks.threads(self.n_threads), int(ranks.total(len(runs.x)))
             job = Job(settings, self.seed, threads, lambda done: report(int(100 * done)), ranks)
-            result = Fitted.of(data, inputs, outputs, runs.columns, replace(job, journal=journal))
+            result = fit(Table.of(runs), n_given, runs.columns, replace(job, journal=journal))
         if ranks.size > 1:
             result = Fitted.from_state(ranks.first(result.state()), settings)
         self._commit(result, runs)
         if journal:
             journal.store.offer(self._state, last=True)
         return self
+
+    def _require_bounds(self, runs: Runs) -> None:
+        if self._settings.output_bounds is None:
+            return
+        names, table = runs.columns.output_names, Table.of(replace(runs, ranks=Ranks()))
+        low, high = self._settings.bounds(table.y.shape[1], names)
+        for row, k in np.argwhere((table.y < low) | (table.y > high))[:1]:
+            raise ValueError(
+                f"y has {table.y[row, k]:g} at row {table.numbers[row]}, column "
+                f"{repr(names[k]) if names else k}, outside its output_bounds of {low[k]:g} to "
+                f"{high[k]:g}."
+            )
+
+    def _job(self) -> Job:
+        return Job(self._settings, self.seed, self.n_threads, lambda done: None)
 
     def _commit(self, result: Fitted, runs: Runs) -> None:
         self._result, self._columns = result, runs.columns
@@ -177,27 +219,18 @@ class Surrogate(Model):
         *,
         skip_failed: bool = False,
     ) -> Self:
-        """Take in more runs, much faster than fitting again. Arguments as in `fit`.
+        """Take in more runs. Arguments as in `fit`.
 
-        The calibration and `cross_validation` stay, until a "full" posterior's runs have doubled:
-        then it fits again.
+        A few runs that the model expected are absorbed, much faster than by fitting again, and
+        join `cross_validation` as it predicted them. Otherwise it fits again from all the runs.
         """
         fitted, runs = self._fitted, self._read(x, y, noise_std, skip_failed)
         if fitted.noise_known != (noise_std is not None):
             raise ValueError("Pass noise_std to update if, and only if, it was passed to fit.")
-        for name, table, scaling in ("x", runs.x, fitted.inputs), ("y", runs.y, fitted.outputs):
-            scaling.require_constants(runs.used(table), name)
-        data = _standardise(runs, fitted.inputs, fitted.outputs)
-        job = Job(self._settings, self.seed, self.n_threads, lambda done: None)
+        self._require_bounds(runs)
+        new, n_given = Table.of(runs, fitted.n_given), fitted.n_given + len(runs.x)
         with serial_blas:
-            if fitted.calibration.shape is not None:
-                data = fitted.calibration.shape.weigh(data)
-            whole = fitted.posterior.with_old_rows(data)
-            if whole is not None and len(whole.x) >= 2 * fitted.n_rows:
-                whole = whole if whole.known else replace(whole, noise=None)
-                result = Fitted.of(whole, fitted.inputs, fitted.outputs, runs.columns, job)
-            else:
-                result = replace(fitted, posterior=fitted.posterior.updated(data, job))
+            result = update(fitted, new, n_given, runs.columns, self._job())
         self._commit(result, runs)
         return self
 
@@ -208,7 +241,10 @@ class Surrogate(Model):
 
     def predict(self, x: ArrayLike) -> Prediction:
         """The outputs at x (n, X), in the user's units."""
-        return Prediction(*self._over_rows(self._fitted.moments, x))
+        fitted = self._fitted
+        mean, var, noise, *latent = self._over_rows(fitted.moments, x)
+        outcomes = functools.partial(_outcomes, fitted.transform, latent) if latent else None
+        return Prediction(mean, var, noise, outcomes=outcomes)
 
     def predict_mean(self, x: ArrayLike) -> Array:
         return self._over_rows(self._fitted.mean, x)[0]
@@ -237,8 +273,8 @@ class Surrogate(Model):
         return np.atleast_1d(self.cross_validation.q2)
 
     def draw(self, seed: int) -> Callable[[ArrayLike], Array]:
-        """One noise-free function from the posterior. Draws have the mean and the
-        `epistemic_var` of `predict`."""
+        """One noise-free function from the posterior. Draws scatter about the mean of
+        `predict` by its `epistemic_var`."""
         fitted, columns = self._fitted, self._columns
         values = fitted.draw(np.random.default_rng(check.whole_number(seed, "seed", least=0)))
         return lambda x: fitted.over_rows(values, x, columns, self.n_threads)[0]
@@ -253,11 +289,10 @@ class Surrogate(Model):
     ) -> Validation:
         """Scores on runs that the model has not seen, whose own `noise_std` may be given."""
         runs = self._read(x, y, noise_std, skip_failed)
-        truth, p = runs.used(runs.y), self.predict(runs.used(runs.x))
-        mean, var, noise = (a.reshape(truth.shape) for a in (p.mean, p.epistemic_var, p.noise_var))
-        if runs.noise_std is not None:
-            noise = runs.used(runs.noise_std) ** 2
-        return Validation.of(truth, mean, var + noise, self._columns.flat, self.output_names)
+        table, fitted = Table.of(runs), self._fitted
+        mean, var = latent_predictions(fitted, table, self._job())
+        scores = score(table.y, mean, var, fitted.transform, self._columns)
+        return scores.at_rows(table.numbers, len(runs.x))
 
     def _state(self) -> State:
         return {
@@ -269,7 +304,7 @@ class Surrogate(Model):
         }
 
     @classmethod
-    def _from_state(cls, state: State) -> Self:
+    def _rebuilt(cls, state: State) -> Self:
         model = cls(**arguments_from_state(state["settings"]), seed=state["seed"])
         if state["fitted"] is not None:
             model._result = Fitted.from_state(state["fitted"], model._settings)
@@ -282,6 +317,6 @@ class Surrogate(Model):
             return f"Surrogate(posterior={self.posterior!r}), not fitted"
         noise = "input-dependent" if self.heteroscedastic else "constant"
         return (
-            f"Surrogate(posterior={self.posterior!r}): {self._result.posterior.describe()}, "
+            f"Surrogate(posterior={self.posterior!r}): {self._result.committee.describe()}, "
             f"{'known' if self._result.noise_known else noise} noise\n{self.cross_validation}"
         )

@@ -9,16 +9,9 @@ from tagi_cy._compile import dense_layers
 from tagi_cy._network import Network
 from tagi_cy._types import Array, Indices, State
 from tagi_cy.layers import GELU
-from tagi_cy.surrogate.posterior import (
-    TINY,
-    Data,
-    HeldOut,
-    Job,
-    all_but,
-    deal_folds,
-    group_equal_rows,
-    serial,
-)
+from tagi_cy.surrogate.data import TINY, Data, HeldOut, Job
+from tagi_cy.surrogate.folds import all_but, deal_folds, group_equal_rows
+from tagi_cy.surrogate.wide import serial
 
 # Below this variance, what looks like noise is mostly the fit's own error, and rows where that
 # is large should not count for less.
@@ -55,15 +48,16 @@ class NoiseShape:
 
     @classmethod
     def from_state(cls, state: State) -> "NoiseShape":
-        network = serial(Network._from_state(state["network"]))
+        network = serial(Network._rebuilt(state["network"]))
         return cls(network, state["slopes"], state["means"], state["powers"])
 
 
 def find_noise_shape(rows: Data, held: HeldOut, job: Job) -> tuple[NoiseShape, Array] | None:
     """The shape and its cross-validated values at the held-out `rows`, if they show one."""
     x, wanted = rows.x, job.settings.heteroscedastic
-    # Where the model's own doubt outweighs the noise, its variance already has the shape.
-    noisy = held.noise > np.median(held.var, axis=0)
+    # Where the model's own variance outweighs the noise, that already has the shape.
+    noise = held.noise.mean(axis=0)
+    noisy = noise > np.median(held.var, axis=0)
     if rows.known or not (wanted or (wanted is None and len(x) >= 50 and noisy.any())):
         return None
     roots = np.cbrt((rows.y - held.mean) ** 2 / (held.var + held.noise + TINY))
@@ -76,7 +70,7 @@ def find_noise_shape(rows: Data, held: HeldOut, job: Job) -> tuple[NoiseShape, A
         return network.fit(x[chosen], roots[chosen], 1.0, epochs, progress=False)
 
     predicted = np.empty_like(roots)
-    for fold in deal_folds(x, 4, np.random.default_rng(job.seed)):
+    for fold in deal_folds(group_equal_rows(x), 4, np.random.default_rng(job.seed)):
         predicted[fold] = train(all_but(fold, len(x))).predict(x[fold]).mean
     length = np.linalg.norm(predicted, axis=0) + TINY
     slopes = np.sum(predicted * roots, axis=0) / length**2
@@ -91,7 +85,7 @@ def find_noise_shape(rows: Data, held: HeldOut, job: Job) -> tuple[NoiseShape, A
         slopes = np.where(noisy & (slopes > needed), slopes.clip(0, 1.2), 0)
     if not slopes.any():
         return None
-    powers = 1.0 * (held.noise > REAL_NOISE) * (slopes > 0)
+    powers = 1.0 * (noise > REAL_NOISE) * (slopes > 0)
     shape = NoiseShape(serial(train(np.arange(len(x)))), slopes, np.ones(len(slopes)), powers)
     shape = replace(shape, means=shape.from_roots(predicted).mean(axis=0))
     return shape, shape.from_roots(predicted)

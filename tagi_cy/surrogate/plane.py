@@ -13,7 +13,7 @@ import numpy as np
 from tagi_cy import _validation as check
 from tagi_cy._limits import empty_table
 from tagi_cy._types import Array, State
-from tagi_cy.surrogate.posterior import TINY, Data, HeldOut, Job
+from tagi_cy.surrogate.data import TINY, Data, HeldOut, Job
 from tagi_cy.surrogate.regression import Regression, Sums, pooled, regress
 
 MOST_INPUTS = 2048  # past this, its rows · inputs² would outweigh the training
@@ -92,22 +92,7 @@ class PlaneFit:
         plane = Plane(sums, regression.weights, 1.0 * taken, unit, ones, ones)
         return cls(plane, regression, noise, levels)
 
-    def _left_out(self, rows: Data) -> tuple[Array, Array]:
-        """The mean and variance at rows that the plane has seen, had it not."""
-        phi, precision = _with_constant(rows.x), pooled(rows.precisions(self.levels))
-        var = self.regression.variance(phi)
-        remaining = np.maximum(1 - var * precision / self.noise, 1e-6)
-        return rows.y - (rows.y - phi @ self.plane.weights.T) / remaining, var / remaining
-
-    def blend(self, data: Data, held: HeldOut, job: Job) -> tuple[Plane, HeldOut]:
-        """From the network's held-out predictions of the rest, the plane and those of both."""
-        rows, plane, total = data[held.rows], self.plane, job.shards.total
-        (mean, var), weights = self._left_out(rows), rows.precisions(self.levels)
-        move = plane.unit * held.mean - (1 - plane.taken) * mean
-        trust = total(np.sum(weights * move * (rows.y - mean), axis=0))
-        trust = (trust / (total(np.sum(weights * move**2, axis=0)) + 1e-300)).clip(0, 1)
-        own, planes = total(held.var.sum(axis=0)) + 1e-300, total(var.sum(axis=0))
-        doubt = (trust * plane.unit) ** 2 + (1 - trust * (1 - plane.taken)) ** 2 * planes / own
-        noise = trust * plane.unit**2 * held.noise + (1 - trust) * self.noise
-        both = HeldOut(held.rows, mean + trust * move, doubt * held.var, noise)
-        return replace(plane, trust=trust, doubt=doubt), both
+    def predict(self, x: Array) -> HeldOut:
+        phi = _with_constant(x)
+        mean = phi @ self.plane.weights.T
+        return HeldOut.of(mean, self.regression.variance(phi), self.noise)

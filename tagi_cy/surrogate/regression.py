@@ -16,7 +16,7 @@ from tagi_cy import _validation as check
 from tagi_cy._limits import require_memory
 from tagi_cy._runtime import parallel_map
 from tagi_cy._types import Array
-from tagi_cy.surrogate.posterior import LEAST_NOISE, Data, Job
+from tagi_cy.surrogate.data import LEAST_NOISE, Data, Job
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,7 @@
 """Between the user's units and standardised ones."""
 
+import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -7,11 +9,29 @@ import numpy as np
 from tagi_cy import _validation as check
 from tagi_cy._limits import empty_table
 from tagi_cy._ranks import Ranks
-from tagi_cy._types import Array, State
+from tagi_cy._types import Array, Indices, State
 
 # Training data are rounded to this grid, far below any fit's error. Fitting amplifies the last
 # bits, and this way a change of units, which alters only those, gives the very same model.
 GRID = 2.0**-23
+
+
+def rounded(table: Array) -> Array:
+    return np.asarray(np.rint(table / GRID) * GRID)
+
+
+def for_training(convert: Callable[[Array], Array], table: Array) -> Array:
+    result = empty_table(*table.shape)
+    for rows in check.slabs(*table.shape):
+        result[rows] = rounded(convert(table[rows]))
+    return result
+
+
+def spans_decades(sample: Array) -> np.ndarray:
+    """The decades that each column's central 80% span, or zero below a factor of 30."""
+    low, high = np.quantile(sample, [0.1, 0.9], axis=0, method="nearest")
+    spans = (low > 0) & (high / 30 >= low)
+    return np.asarray(np.log10(np.where(spans, high, 1)) - np.log10(np.where(spans, low, 1)))
 
 
 @dataclass(frozen=True)
@@ -47,12 +67,15 @@ class Scaling:
             raise ValueError(f"{name} must have 1 or {width} centres and scales.")
         return cls(np.resize(given[0], width), np.resize(given[1], width))
 
+    def state(self) -> State:
+        return {"centre": self.centre, "scale": self.scale}
+
     @classmethod
     def from_state(cls, state: State) -> "Scaling":
         centre = np.array(state["centre"]).ravel()
         return cls(centre, np.array(check.shaped(state["scale"], "scale", centre.shape)))
 
-    @property
+    @functools.cached_property
     def inverse(self) -> Array:
         return np.divide(1, self.scale, out=np.zeros(len(self.scale)), where=self.scale > 0)
 
@@ -61,26 +84,21 @@ class Scaling:
         result *= self.inverse
         return result
 
-    def for_training(self, table: Array) -> Array:
-        result = empty_table(*table.shape)
-        for rows in check.slabs(*table.shape):
-            result[rows] = np.rint(self.standardise(table[rows]) / GRID) * GRID
-        return result
-
     def noise_for_training(self, std: Array) -> Array:
         """Variances, rounded for the same reason."""
         mantissa, exponent = np.frexp((std * self.inverse) ** 2)
-        return np.asarray(np.ldexp(np.rint(mantissa / GRID) * GRID, exponent))
+        return np.asarray(np.ldexp(rounded(mantissa), exponent))
 
-    def require_constants(self, table: Array, name: str) -> None:
-        """New runs cannot be taken in if they vary where the first ones did not."""
+    def moved_constants(self, table: Array) -> Indices:
+        """The columns that were constant, and are not in this table."""
         constant = np.flatnonzero(self.scale == 0)
-        moved = ~np.isclose(table[:, constant], self.centre[constant], rtol=1e-14, atol=0)
-        if moved.any():
-            raise ValueError(
-                f"Column {constant[moved.any(axis=0)][0]} of {name} was constant when the model "
-                "was fitted, and now is not. Call fit with all the runs."
-            )
+        same = np.isclose(table[:, constant], self.centre[constant], rtol=1e-14, atol=0)
+        return constant[~same.all(axis=0)]
+
+    def with_columns(self, columns: Indices, other: "Scaling") -> "Scaling":
+        centre, scale = self.centre.copy(), self.scale.copy()
+        centre[columns], scale[columns] = other.centre, other.scale
+        return Scaling(centre, scale)
 
     def restore(self, table: Array) -> Array:
         return table * self.scale + self.centre

@@ -5,13 +5,13 @@ from libc.math cimport cos, exp, expm1, fabs, log, sin, sqrt
 from libc.string cimport memcpy, memset
 
 from tagi_cy._kernels.table cimport (
-    BENDS, COV_BY_COV, COV_BY_SLOPE, EVIDENCE, EXPLAINED, GAIN, GAIN_BY_COV, GELU, LAMBDA, LINEAR,
-    LONG_TERMS, MAX_TERMS, OBSERVED_WIDTH, PAIR_BLOCK, RECTIFIER, RESISTED, SIGMOID, SILU, SINE,
-    SOFTPLUS, SQUARE, SQUARED_ERROR, SQUARE_VAR, TANH, VAR_BY_BOTH, VAR_BY_COVS, VAR_BY_SLOPES,
-    VAR_BY_VAR, Activate, Adam, AdamStep, ChannelAffine, ChannelSums, ChooseMaxima, Draw, Family,
-    Function, Kernels, Matrix, Measure, MovePatches, MoveRuns, Observe, Observed, PairBlock,
-    Patches, Pool, Product, Rule, Scale, Squares, StepSize, Ternary, Update, Warped, Window,
-    address, corner, count_blocks, matrix, mix, round_up, tap_at,
+    BENDS, CENTRE_BLOCK, COV_BY_COV, COV_BY_SLOPE, EVIDENCE, EXPLAINED, GAIN, GAIN_BY_COV, GELU,
+    LAMBDA, LINEAR, LONG_TERMS, MAX_TERMS, OBSERVED_WIDTH, PAIR_BLOCK, RECTIFIER, RESISTED, SIGMOID,
+    SILU, SINE, SOFTPLUS, SQUARE, SQUARED_ERROR, SQUARE_VAR, TANH, VAR_BY_BOTH, VAR_BY_COVS,
+    VAR_BY_SLOPES, VAR_BY_VAR, Activate, Adam, AdamStep, Centres, ChannelAffine, ChannelSums,
+    ChooseMaxima, Draw, Family, Function, Kernels, Matrix, Measure, MovePatches, MoveRuns, Observe,
+    Observed, PairBlock, Patches, Pool, Product, Rule, Scale, Squares, StepSize, Ternary, Update,
+    Warped, Window, address, corner, count_blocks, matrix, mix, round_up, tap_at,
 )
 
 include "lanes.pxi"
@@ -25,6 +25,7 @@ include "activation.pxi"
 include "bends.pxi"
 include "observe.pxi"
 include "warp.pxi"
+include "correlation.pxi"
 include "pairs.pxi"
 include "random.pxi"
 include "image.pxi"
@@ -56,6 +57,7 @@ cdef void fill(Kernels* table, real* precision) noexcept:
     table.channel_sums = <ChannelSums>channel_sums[real]
     table.channel_affine = <ChannelAffine>channel_affine[real]
     table.warp_inputs, table.warp_outputs = warp_inputs, warp_outputs
+    table.correlate = correlate
     table.bends = bends
     table.describe_pairs = describe_pairs
     table.exact_pairs = exact_pairs

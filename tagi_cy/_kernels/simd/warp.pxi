@@ -13,13 +13,15 @@ cdef inline double logarithm(double x) noexcept nogil:
     return 0.6931471805599453 * (exponent - 4503599627371519.0) + log_one_plus(mantissa - 1)
 
 
-cdef void warp_inputs(Py_ssize_t n, const double* x, const double* bend, Warped out) noexcept nogil:
-    """log(1 + κ x)/κ, which goes on straight from 1 + κ x = 0.1."""
+cdef void warp_inputs(
+    Py_ssize_t n, const double* x, const double* bend, double floor, Warped out
+) noexcept nogil:
+    """log(1 + κ x)/κ, which goes on straight from 1 + κ x = floor."""
     cdef double t, u, inverse, value
     cdef Py_ssize_t i
     for i in range(n):
         t = bend[i] * x[i]
-        u = larger[double](1 + t, 0.1)
+        u = larger[double](1 + t, floor)
         inverse = 1 / u
         value = (logarithm(u) + (1 + t - u) * inverse) / bend[i]
         out.slope[i] = inverse
@@ -31,15 +33,15 @@ cdef void warp_inputs(Py_ssize_t n, const double* x, const double* bend, Warped 
 
 
 cdef void warp_outputs(
-    Py_ssize_t n, const double* x, const double* bend, Warped out
+    Py_ssize_t n, const double* x, const double* bend, double ceiling, Warped out
 ) noexcept nogil:
-    """(exp(κ x) − 1)/κ, which goes on straight from κ x = 5."""
+    """(exp(κ x) − 1)/κ, which goes on straight from κ x = ceiling."""
     cdef double t, slope, value, near
     cdef Py_ssize_t i
     for i in range(n):
         t = bend[i] * x[i]
-        slope = decay(smaller[double](t, 5))
-        value = (slope * (1 + larger[double](t - 5, 0)) - 1) / bend[i]
+        slope = decay(smaller[double](t, ceiling))
+        value = (slope * (1 + larger[double](t - ceiling, 0)) - 1) / bend[i]
         near = x[i] * cubic[double](t, 1, 0.5, 1 / 6.0, 1 / 24.0)
         out.slope[i] = slope
         out.value[i] = near if fabs(t) < 1e-3 else value

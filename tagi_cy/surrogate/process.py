@@ -1,0 +1,251 @@
+"""The infinitely wide member: a Gaussian process, held as kernels around centres.
+
+The centres lie between neighbouring runs and never on one, so a member holds no run. With L the
+Cholesky factor of their correlations, φ = L⁻¹ k(x) are features of independent weights, and
+1 − |φ|² is the share of the prior variance that they miss, which the data leave as it was
+(Seeger, Williams and Lawrence's projected process).
+"""
+
+import dataclasses
+import functools
+from dataclasses import dataclass, replace
+from typing import Self, final
+
+import numpy as np
+
+from tagi_cy import _validation as check
+from tagi_cy._kernels.condition import inverse_factor
+from tagi_cy._kernels.evidence import LEAST_NUGGET
+from tagi_cy._kernels.expansion import Expansion, apply_triangle, independent_centres
+from tagi_cy._runtime import kernel_table
+from tagi_cy._types import Array, State
+from tagi_cy.surrogate.data import Data, Job, Rows, some_of
+from tagi_cy.surrogate.folds import first_of_each
+from tagi_cy.surrogate.hyperparameters import Covariance, Hyperparameters, learn
+from tagi_cy.surrogate.linear_posterior import condition_weights
+from tagi_cy.surrogate.member import Description, Function, Member, scaled_difference_var
+from tagi_cy.surrogate.settings import Settings
+
+MOST_ROWS = 20_000
+CENTRES_A_RUN, MOST_CENTRES = 1.5, 512
+FLOOR = 0.5  # an input's warp turns straight once it is twice as steep as at any run
+FREQUENCIES = 16
+
+
+def squared_distances(a: Array, b: Array) -> Array:
+    squares = np.sum(a**2, axis=1)[:, None] - 2 * a @ b.T + np.sum(b**2, axis=1)
+    return np.asarray(np.maximum(squares, 0))
+
+
+def _between_runs(w: Array, rng: np.random.Generator) -> tuple[Array, float]:
+    """Points that are each part of the way from a run to one of its five nearest, and the usual
+    distance between neighbours."""
+    if len(w) == 1:
+        return w + 1, 1.0
+    squares, count = squared_distances(w, w), min(int(CENTRES_A_RUN * len(w)), MOST_CENTRES)
+    np.fill_diagonal(squares, np.inf)
+    start, choices = np.resize(rng.permutation(len(w)), count), min(5, len(w) - 1)
+    nearest = np.sort(np.argpartition(squares, choices - 1, axis=1)[:, :choices], axis=1)
+    end = nearest[start, rng.integers(choices, size=count)]
+    points = w[start] + rng.uniform(0.2, 0.8, (count, 1)) * (w[end] - w[start])
+    return points, float(np.sqrt(np.mean(squares.min(axis=1)))) + 1e-9
+
+
+@final
+@dataclass(frozen=True)
+class Process(Member):
+    """The fields from `origin` to `weights` are those of the kernels' `Expansion`."""
+
+    name = "process"
+
+    covariance: Covariance
+    mode: Array  # of the hyperparameters, for an update to start from
+    origin: Array
+    bends: Array
+    ceiling: float
+    metric: Array
+    centres: Array
+    weights: Array
+    signal: float  # the prior variance, before the output's warp
+    misfit: float  # a variance there that is not noise, though the fit took it so
+    spacing: float  # the length over which the missed part is correlated
+    whitening: Array | None = None  # L⁻¹
+    factor: Array | None = None  # U: the weights of [φ, trend, 1] have the covariance UᵀU
+
+    @classmethod
+    def conditioned(cls, found: Hyperparameters, rows: Rows, seed: int) -> "Process":
+        order, w = found.covariance.order, found.coordinates(rows.x)
+        distinct = first_of_each(rows.x)
+        points, spacing = _between_runs(
+            w[some_of(distinct, MOST_CENTRES, seed)], np.random.default_rng(seed)
+        )
+        # A kernel that the others explain to well within the noise adds nothing.
+        tolerance = max(0.01 * found.nugget, 0.1 * LEAST_NUGGET)
+        table = kernel_table(check.FLOATS[0])
+        centres, root = independent_centres(table, order, points, tolerance)
+        (latent, noise), whitening = found.latent(rows), inverse_factor(root)
+        std = found.prior_std(len(centres))
+        process = cls(
+            *(
+                found.covariance,
+                found.mode,
+                found.origin,
+                found.bends,
+                found.ceiling,
+                found.metric,
+                centres,
+            ),
+            *(np.zeros(len(std)), found.signal, found.misfit, spacing, whitening),
+        )
+        middle = latent.mean()
+        mean, factor = condition_weights(
+            lambda part: (process._features(rows.x[part])[0] * std, latent[part] - middle),
+            noise**-0.5,
+            len(std),
+        )
+        weights = mean * std
+        weights[: len(centres)] = weights[: len(centres)] @ whitening
+        weights[-1] += middle
+        return replace(process, weights=weights, factor=factor * std)
+
+    @functools.cached_property
+    def _kernel(self) -> Expansion:
+        return Expansion(
+            *(kernel_table(check.FLOATS[0]), self.covariance.order, self.origin, self.bends, FLOOR),
+            *(self.ceiling, self.metric, self.centres, self.weights),
+        )
+
+    def _features(self, x: Array) -> tuple[Array, Array, Array, Array]:
+        """[φ, trend, 1], the mean, the output warp's slope, and the missed variance."""
+        assert self.whitening is not None
+        features = np.empty((len(x), len(self.weights)))
+        mean, slope = self._kernel.run(x, features)
+        apply_triangle(self.whitening, features)
+        phi = features[:, : len(self.centres)]
+        missed = np.maximum(1 - np.einsum("ij,ij->i", phi, phi), 0) + LEAST_NUGGET
+        return features, mean, slope, self.signal * missed + self.misfit
+
+    def _weights_var(self, features: Array) -> Array:
+        """Overwrites the features."""
+        assert self.factor is not None
+        apply_triangle(self.factor, features)
+        return np.asarray(np.einsum("ij,ij->i", features, features))
+
+    def _places(self, features: Array) -> Array:
+        """The coordinates, in units of the spacing."""
+        scaled = features[:, len(self.centres) : -1]
+        along = scaled @ (self.metric[1:] / self.metric[0]).T
+        return np.hstack([scaled, along]) / self.spacing
+
+    def left_out(self, found: Hyperparameters, rows: Rows) -> tuple[Array, Array]:
+        """The residual and its variance at each of its own rows, had that row been left out."""
+        residuals, variances, noise = np.empty((3, len(rows.y)))
+        noise[:] = found.latent(rows)[1]
+        for part in check.slabs(len(rows.y), len(self.weights)):
+            features, mean, slope, _ = self._features(rows.x[part])
+            left = np.maximum(1 - self._weights_var(features) / noise[part], 1e-9)
+            residuals[part], variances[part] = (
+                (rows.y[part] - mean) / left,
+                slope**2 * noise[part] / left,
+            )
+        return residuals, variances
+
+    @property
+    def widths(self) -> tuple[int, int]:
+        return self.metric.shape[1], 1
+
+    def mean(self, x: Array) -> Array:
+        return self._kernel.run(x)[:1].T
+
+    def moments(self, x: Array) -> tuple[Array, Array]:
+        features, mean, slope, missed = self._features(x)
+        return mean[:, None], (slope**2 * (self._weights_var(features) + missed))[:, None]
+
+    def jacobian(self, x: Array) -> Array:
+        slopes = np.empty_like(x)
+        self._kernel.run(x, by_inputs=slopes)
+        return slopes[:, None]
+
+    def difference_var(self, a: Array, b: Array) -> Array:
+        (first, _, s, first_missed), (second, _, t, second_missed) = map(self._features, (a, b))
+        apart = np.sum((self._places(first) - self._places(second)) ** 2, axis=1)
+        stds, one = (s * np.sqrt(first_missed), t * np.sqrt(second_missed)), np.ones(1)
+        missed = scaled_difference_var(stds, (one, one), -2 * np.expm1(-apart / 2))
+        return (self._weights_var(s[:, None] * first - t[:, None] * second) + missed)[:, None]
+
+    def deviation(self, rng: np.random.Generator) -> Function:
+        """The missed part is a stationary process of random cosines, scaled to its variance."""
+        assert self.factor is not None
+        move = rng.normal(size=len(self.weights)) @ self.factor
+        frequencies = rng.normal(size=(self.centres.shape[1], FREQUENCIES))
+        phases = rng.uniform(0, 2 * np.pi, FREQUENCIES)
+
+        def values(x: Array) -> Array:
+            features, _, slope, missed = self._features(x)
+            waves = np.cos(self._places(features) @ frequencies + phases).sum(axis=1)
+            latent = features @ move + np.sqrt(2 / FREQUENCIES * missed) * waves
+            return np.asarray(slope * latent)[:, None]
+
+        return values
+
+    @property
+    def variance_work(self) -> int:
+        return len(self.centres) ** 2 + len(self.weights) ** 2
+
+    def without_variance(self) -> Self:
+        return replace(self, whitening=None, factor=None)
+
+    def updated(self, every: Data | None, new: Data, job: Job) -> "Process":
+        if every is None:
+            return self
+        rows = every.sample(np.arange(len(every.x)), MOST_ROWS, job.seed)
+        process = self.conditioned(learn(self.covariance, rows, self.mode), rows, job.seed)
+        return process.without_variance() if self.factor is None else process
+
+    def description(self) -> Description:
+        fields: dict[str, Array | float] = {
+            "floor": FLOOR,
+            "rank": len(self.metric) - 1,
+            "n_centres": len(self.centres),
+        }
+        fields["size"] = len(self.weights) + 2 * self.centres.shape[1]
+        fields["order"] = self.covariance.order
+        names = "origin", "bends", "ceiling", "metric", "centres", "weights", "signal"
+        fields |= {name: getattr(self, name) for name in names}
+        fields["misfit"] = self.misfit + self.signal * LEAST_NUGGET
+        for name, lower in ("whitening", self.whitening), ("factor", self.factor):
+            if lower is not None:
+                fields[name] = lower[np.tril_indices(len(lower))]
+        return Description("PROCESS", None, fields)
+
+    def label(self) -> str:
+        return "Gaussian process"
+
+    def state(self) -> State:
+        fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        return fields | {"covariance": list(self.covariance)}
+
+    @classmethod
+    def from_state(cls, state: State, settings: Settings) -> "Process":
+        (rows, n_inputs), count = state["metric"].shape, len(state["centres"])
+        covariance = Covariance(*state["covariance"])
+        if covariance[:2] not in ((0, rows - 1), (2, rows - 1), (3, rows - 1)) or 0 in (
+            rows,
+            n_inputs,
+            count,
+        ):
+            raise ValueError("a Gaussian process has no such kernel")
+        size = count + n_inputs + 1
+        shapes = {
+            "mode": ((rows + 1) * n_inputs + 4,),
+            "origin": (n_inputs + 1,),
+            "bends": (n_inputs + 1,),
+            "metric": (rows, n_inputs),
+            "centres": (count, n_inputs + rows - 1),
+            "weights": (size,),
+        }
+        if state["factor"] is not None or state["whitening"] is not None:
+            shapes |= {"whitening": (count, count), "factor": (size, size)}
+        arrays: State = {key: check.shaped(state[key], key, shape) for key, shape in shapes.items()}
+        arrays["covariance"] = covariance
+        return cls(**state | arrays)

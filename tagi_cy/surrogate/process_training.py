@@ -1,0 +1,69 @@
+"""Trains one output's Gaussian processes: one of each covariance, blind to each fold in turn."""
+
+import itertools
+import operator
+from typing import final
+
+import numpy as np
+
+from tagi_cy._runtime import parallel_map
+from tagi_cy._types import Array, State
+from tagi_cy.surrogate.data import Data, HeldOut, Job, Rows
+from tagi_cy.surrogate.folds import Folds, all_but
+from tagi_cy.surrogate.hyperparameters import Covariance, learn
+from tagi_cy.surrogate.member import Finished, Member, Trainer, claimed_error
+from tagi_cy.surrogate.process import MOST_ROWS, Process
+from tagi_cy.surrogate.screening import Screen
+
+# The order of the kernel, and the number of directions. A simulator's output often follows one or
+# two groups of its inputs, which after the warps are nearly linear combinations.
+COVARIANCES = (0, 0), (2, 1), (3, 2)
+# On a full grid of three levels, lengths and warps can be bent to fit the runs exactly, with no
+# regard to what lies between. These come near to interpolating by parabolas instead.
+COARSE = [Covariance(0, 0, warps=False, length=length) for length in (1.0, 2.0)]
+MOST_INPUTS = 256
+
+
+def fit_process(covariance: Covariance, rows: Rows, seed: int) -> tuple[Member, float]:
+    """The member, and its noise."""
+    screen = Screen.choose(rows, MOST_INPUTS)
+    found = learn(covariance, rows := screen.rows(rows))
+    return screen.around(Process.conditioned(found, rows, seed)), found.noise(rows)
+
+
+@final
+class ProcessTrainer(Trainer):
+    def __init__(self, warps: bool, coarse: bool) -> None:
+        self.covariances = COARSE if coarse else [Covariance(*pair, warps) for pair in COVARIANCES]
+        self.n_candidates = len(self.covariances)
+
+    def hold_out(self, data: Data, folds: Folds, job: Job) -> HeldOut:
+        n, shards = len(data.x), job.shards
+        training = [data.sample(all_but(f, n), MOST_ROWS, job.seed, shards) for f in folds]
+        probes = data.probes(shards)
+        points = [shards.stack(data.x[fold]) for fold in folds]
+
+        def predict(task: tuple[Covariance, int]) -> State:
+            member, noise = fit_process(task[0], training[task[1]], job.seed)
+            claimed = claimed_error(member, noise, probes)
+            return vars(HeldOut.of(*member.moments(points[task[1]]), noise, claimed))
+
+        # The costliest come first, so that the threads end together.
+        tasks = list(itertools.product(self.covariances[::-1], range(len(folds))))
+        own = [shards.own_part(len(fold)) for fold in folds]
+        parts = [
+            HeldOut(**result).map(operator.itemgetter(own[fold]))
+            for result, (_, fold) in zip(job.map(predict, tasks), tasks, strict=True)
+        ]
+        shape = self.n_candidates, sum(map(len, folds)), 1
+        return HeldOut.merge(parts, lambda each: np.concatenate(each).reshape(shape)[::-1])
+
+    def finish(self, data: Data, weights: Array, job: Job) -> list[Finished]:
+        rows = data.sample(np.arange(len(data.x)), MOST_ROWS, job.seed, job.shards)
+        probes = data.probes(job.shards)
+
+        def complete(k: int) -> Finished:
+            member, noise = fit_process(self.covariances[k], rows, job.seed)
+            return Finished(member, k, claimed_error(member, noise, probes), noise)
+
+        return parallel_map(complete, np.flatnonzero(weights[:, 0])[::-1].tolist(), job.n_threads)
