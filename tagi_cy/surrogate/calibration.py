@@ -23,7 +23,7 @@ class Final(NamedTuple):
 
     noise: Array  # the variance that they arrived at
     gain: Array  # the error to expect of them, over that of the blind ones
-    boast: Array  # how far their variances have shrunk beyond that
+    distinct: Array  # the share of their variance that counts nothing twice
 
 
 @dataclass(frozen=True)
@@ -129,19 +129,22 @@ def calibrate(
 ) -> Calibration:
     """From held-out `rows`, at which the noise has that shape. The result is yet to be given it,
     and is for the `final` members, or else for the blind ones."""
-    own_noise, gain, boast = final or (held.noise.mean(axis=0), np.ones(1), np.ones(1))
+    own_noise, gain, distinct = final or (np.zeros(1), np.ones(1), np.ones(1))
+    # A member's noise also stands for its misfit, which is no smaller for a lucky estimate.
+    own_noise = np.maximum(own_noise, gain * held.noise.mean(axis=0))
     squares, var = (rows.y - held.mean) ** 2, held.var + TINY
     if rows.noise is not None:
         share = _flat_share(squares, var, rows.noise)
         flat = share * var.mean(axis=0)
         var = (1 - share) * var + flat
         scale = np.maximum(_scale_epistemic(squares, var, rows.noise)[0], _least_scale(rows, var))
-        epistemic = scale * (1 - share)
+        # With no learned noise to take up the shared error, half of that correction is safe.
+        epistemic = distinct**0.5 * scale * (1 - share)
         return Calibration(epistemic, rows.noise.mean(axis=0), None, gain * scale * flat)
     flat = FLAT * np.maximum(squares.mean(axis=0) - held.noise.mean(axis=0), 0)
     scale = _scale_total(squares, var + flat + (held.noise + TINY) * shape, expected)
-    noise, measured = boast * scale * (own_noise + TINY), _replicate_noise(rows, shape)
+    noise, measured = scale * (own_noise + TINY), _replicate_noise(rows, shape)
     if (repeated := ~np.isnan(measured)).any():
         noise = np.where(repeated, measured, noise)
         scale = np.where(repeated, _scale_epistemic(squares, var + flat, noise * shape)[0], scale)
-    return Calibration(boast * scale, noise, None, gain * scale * flat)
+    return Calibration(distinct * scale, noise, None, gain * scale * flat)

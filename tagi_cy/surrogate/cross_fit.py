@@ -110,7 +110,7 @@ class Weighing(NamedTuple):
 
 
 class _Group(NamedTuple):
-    """One entry's final members. Each array is (members, W); the last three are as in `Final`."""
+    """One entry's final members. Each array is (members, W); the last two serve `Final`."""
 
     entry: Entry
     members: list[Member]
@@ -118,7 +118,6 @@ class _Group(NamedTuple):
     floors: Array  # of their shares
     noise: Array
     expected: Array
-    boast: Array
 
 
 class CrossFit:
@@ -220,20 +219,19 @@ class CrossFit:
             claimed = usual if claim is None else claim
             weight = share * weighing.of(claimed, at) * (wanted[candidate] > 0)
             level = blind.mean(axis=0) if noise is None else np.array([noise])
-            boast = usual / claimed / weighing.claims.gain(claimed, at)
             floor = self._anchor(weighing)[at]
-            rows.append([weight, floor, level, weighing.expected(claimed, at), boast])
+            rows.append([weight, floor, level, weighing.expected(claimed, at)])
         return _Group(entry, [result.member for result in results], *np.swapaxes(rows, 0, 1))
 
     def finish(self, data: Data, job: Job) -> tuple[Committee, Final]:
         """The candidates that carry weight, after they have taken in all the rows."""
         shares = self._shares(self.weighing, self.weighing.claims.least)  # with each at its best
-        groups, sums = [], np.zeros((4, data.y.shape[1]))
+        groups, sums = [], np.zeros((3, data.y.shape[1]))
         for index, entry in enumerate(self.entries):
             if (wanted := shares[self.kinds == entry.kind, 0, entry.outputs]).any():
                 group = self._finished(entry, wanted, data, job.stage(index, len(self.entries)))
                 groups.append(group)
-                for k, each in enumerate([np.ones(1), *group[-3:]]):
+                for k, each in enumerate([np.ones(1), group.noise, group.expected]):
                     sums[k, entry.outputs] += np.sum(group.weights * each, axis=0)
         seats, totals = [], np.zeros((self.kinds[-1] + 1, data.y.shape[1]))
         for entry, members, weights, floors, *_ in groups:
@@ -243,10 +241,17 @@ class CrossFit:
             )
         for seat in seats:
             totals[seat.kind, seat.outputs] += seat.weight
-        whole, (noise, expected, boast) = totals.sum(axis=0), sums[1:] / sums[0]
+        whole, (noise, expected) = totals.sum(axis=0), sums[1:] / sums[0]
         seats = [seat._replace(weight=seat.weight / whole[seat.outputs]) for seat in seats]
         gain = expected / self.unseen.held.claimed.mean(axis=0)
-        final = Final(noise, np.minimum(gain, 1), np.maximum(boast, 1))
+        # A blind network's variance stood for its whole error. Among several, their disagreement
+        # counts the part that they do not share once more, while averaging removes it.
+        distinct = np.ones(len(whole))
+        for entry, _, weights, *_ in groups:
+            if entry.trainer.is_ensemble:
+                lost = weights.sum(axis=0) - np.linalg.norm(weights, axis=0)
+                distinct[entry.outputs] -= lost / sums[0, entry.outputs]
+        final = Final(noise, np.minimum(gain, 1), distinct)
         return Committee(tuple(seats), self.weighing.reach(totals / whole)), final
 
 

@@ -148,7 +148,7 @@ def fit(table: Table, n_given: int, columns: Columns, job: Job) -> Fitted:
     committee, final = cross_fit.finish(shape.weigh(data) if shape else data, first.stage(5, 6))
 
     # The members' hyperparameters are fitted to the runs too, which tells most if those are few.
-    expected = max(8 * n_inputs / n, 0.5) if recipe.posterior == "full" else None
+    expected = max(6 * n_inputs / n, 0.5) if recipe.posterior == "full" else None
     calibration = replace(calibrate(unseen.data, unseen.held, values, expected, final), shape=shape)
     var = _blind_variances(unseen, values, expected)
     excess, mean, var = _between_levels(cross_fit, design, data, var, job.stage(1, 2))
