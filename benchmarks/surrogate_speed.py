@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import itertools
 
 import numpy as np
 from harness import (
@@ -13,7 +14,9 @@ from harness import (
     smooth_data,
     timed,
 )
+from scipy.stats import qmc
 from simulators import Problem
+from solvers import HELD_OUT, Solver
 
 import tagi_cy as tg
 
@@ -57,16 +60,33 @@ def time_all(problem: Problem, seconds: float) -> list:
     return [at_each_thread_count(timer, problem, seconds) for timer in timers]
 
 
-def compare_update(problem: Problem, designs: int) -> list[float]:
-    """Medians of a refit's time over an update's, and of the update's RMSE over the refit's."""
-    ratios = []
-    for design in range(designs):
-        x, y, *test = problem._replace(runs=problem.runs + 10).data(design)
-        old = tg.Surrogate().fit(x[:-10], y[:-10], progress=False)
-        updated, quick = timed(functools.partial(copy.deepcopy(old).update, x[-10:], y[-10:]))
-        refitted, slow = timed(functools.partial(old.fit, x, y, progress=False))
-        ratios.append([slow / quick, updated.validate(*test).rmse / refitted.validate(*test).rmse])
-    return np.median(ratios, axis=0).tolist()
+def compare_update(solver: Solver, n: int, beyond: bool) -> list[float]:
+    """A refit's time over an update's with 5% more runs, and the update's RMSE over the refit's.
+    The new runs lie among the old ones, or beyond them along one input."""
+    more, d = n // 20, len(solver.low)
+    unit = qmc.LatinHypercube(d, seed=1).random(n + more)
+    if beyond:
+        unit[:, 0] = np.append(0.7 * unit[:n, 0], 0.7 + 0.3 * unit[n:, 0])
+    (x, y), test = solver.runs(unit), solver.test_runs()
+    old = tg.Surrogate().fit(x[:n], y[:n], progress=False)
+    updated, quick = timed(functools.partial(copy.deepcopy(old).update, x[n:], y[n:]))
+    refitted, slow = timed(functools.partial(old.fit, x, y, progress=False))
+    return [slow / quick, updated.validate(*test).rmse / refitted.validate(*test).rmse]
+
+
+def updates(session: Session) -> None:
+    print_header(
+        "5% more runs", "runs", "where", "x faster than a refit", "RMSE over a refit's", "worst"
+    )
+    for n, beyond in itertools.product((60, 200), (False, True)):
+        rows = [
+            session.row(
+                f"update-{s.name}-{n}-{beyond}", functools.partial(compare_update, s, n, beyond)
+            )
+            for s in HELD_OUT[: 1 if session.quick else None]
+        ]
+        where = "beyond the old ones" if beyond else "among them"
+        print_row(str(n), where, *np.median(rows, axis=0), max(row[1] for row in rows))
 
 
 def time_large(n: int, n_inputs: int, n_outputs: int) -> list[float]:
@@ -90,10 +110,7 @@ def main(session: Session) -> None:
         predictions = 1e6 * predict, 1e6 * peer_predict, peer_predict / predict
         print_row(f"{problem.name}, {problem.runs}", *fits, *predictions)
 
-    print_header("Ten more runs", "function, runs", "x faster than a refit", "RMSE over a refit's")
-    for problem in PROBLEMS[: 1 if session.quick else 3]:
-        measure = functools.partial(compare_update, problem, 1 if session.quick else 5)
-        print_row(f"{problem.name}, {problem.runs}", *session.row(f"update-{problem}", measure))
+    updates(session)
 
     print_header(
         "The last-layer posterior", "rows", "inputs", "outputs", "fit, s", "Q²", "95% covers"

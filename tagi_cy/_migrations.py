@@ -21,9 +21,11 @@ def _seats_1_to_2(name: str, posterior: State, n_outputs: int) -> list[State]:
         weights = {"weight": np.full(width, weight), "variance_weight": np.full(width, share)}
         return {"member": member, "kind": 0, "first": first} | weights
 
+    if name == "last_layer":
+        plane = posterior.get("plane")
+        posterior = posterior | {"plane": plane and plane | {"variance_factor": plane["doubt"]}}
     if name != "full":
-        own = {"plane": None} if name == "last_layer" else {}
-        return [seat([name, own | posterior], 0, 1.0, 1.0, n_outputs)]
+        return [seat([name, posterior], 0, 1.0, 1.0, n_outputs)]
     seats = []
     for output, ensemble in enumerate(posterior["ensembles"]):
         weights, members = ensemble["weights"], ensemble["members"]

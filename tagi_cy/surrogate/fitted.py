@@ -39,7 +39,7 @@ class Fitted:
     cross_validation: Validation
     noise_known: bool
     n_rows: int  # at the latest fit, as is the next
-    error: Array  # (Y,): the latent mean squared error of held-out runs
+    error: Array  # (Y,): the latent mean squared error to expect
     n_given: int  # the rows passed so far, skipped ones too
     runs: Table | None  # for an update to fit again from
 

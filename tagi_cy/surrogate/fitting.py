@@ -163,7 +163,7 @@ def fit(table: Table, n_given: int, columns: Columns, job: Job) -> Fitted:
     fitted = Fitted(
         *(recipe.posterior, encoder, transform, committee, calibration),
         *(Gaps.of(design, excess, data, job.shards), scores, data.known, n),
-        *(np.mean((unseen.held.mean - unseen.data.y) ** 2, axis=0), n_given, kept),
+        *(final.gain * np.mean((unseen.held.mean - unseen.data.y) ** 2, axis=0), n_given, kept),
     )
     return _with_outliers_predicted(fitted, outliers) if len(outliers.x) else fitted
 

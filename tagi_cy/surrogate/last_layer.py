@@ -74,7 +74,9 @@ class LastLayer(Member):
         output = regress(sums, floor, job.settings.prior_scale)[0]
         if plane is not None:
             weights = output.weights * (plane.trust * plane.unit)[:, None]
-            output = Regression(output.bases, output.variances * plane.doubt[:, None], weights)
+            output = Regression(
+                output.bases, output.variances * plane.variance_factor[:, None], weights
+            )
         return cls(features, sums, levels, output, plane)
 
     def updated(self, every: Data | None, new: Data, job: Job) -> Self:
@@ -218,7 +220,9 @@ class LastLayerTrainer(Trainer):
             plane = PlaneFit.of(data, levels, job).plane
             if job.shards.total(len(data.x)) >= FEW:  # the first fold's network goes on
                 plane = replace(plane, taken=self.plane.taken, unit=self.plane.unit)
-            plane = replace(plane, trust=self.blend[0], doubt=self.blend[1] * plane.unit**2)
+            plane = replace(
+                plane, trust=self.blend[0], variance_factor=self.blend[1] * plane.unit**2
+            )
         rest = plane.rest(data) if plane else data
         features = Features(self.training.final(_mixtures(rest, job), job))
         sums = _sums(features, rest, _rest_levels(levels, plane, data.known), job)

@@ -18,7 +18,7 @@ from tagi_cy.surrogate.regression import Regression, Sums, pooled, regress
 
 MOST_INPUTS = 2048  # past this, its rows · inputs² would outweigh the training
 NEARLY_ALL = 0.9  # of the variance
-ARRAYS = "weights", "taken", "unit", "trust", "doubt"
+ARRAYS = "weights", "taken", "unit", "trust", "variance_factor"
 
 
 def _with_constant(x: Array) -> Array:
@@ -38,7 +38,7 @@ class Plane:
     taken: Array  # 0 or 1
     unit: Array
     trust: Array  # in the network, from 0 to 1
-    doubt: Array  # the factor on the network's variance
+    variance_factor: Array  # on the network's
 
     @functools.cached_property
     def matrix(self) -> Array:
@@ -84,7 +84,7 @@ class PlaneFit:
     def of(cls, data: Data, levels: Array, job: Job) -> "PlaneFit":
         sums = _sums(data, levels, job)
         regression, noise = regress(sums, data.known * levels, None)
-        # A new row's squared error, over the output's: the noise, and the doubt about the weights.
+        # A new row's squared error, over the output's: the noise, and that of the weights.
         error = noise + regression.variances.sum(axis=1) * sums.gram[0, -1, -1] / sums.n
         left = job.shards.first(error / (sums.square / sums.n + TINY))
         taken, ones = (left < 1 - NEARLY_ALL) * (sums.square > 0), np.ones(len(noise))

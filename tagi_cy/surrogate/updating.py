@@ -15,6 +15,7 @@ from tagi_cy.surrogate.scaling import for_training
 from tagi_cy.surrogate.table import Table
 
 GROWTH = 1.15  # in runs since the latest fit, by which its choices are stale
+MARGIN = 0.05  # of an input's range
 SURPRISE = 0.5  # by which the new runs may raise the sum of squared held-out errors
 
 
@@ -51,6 +52,15 @@ def _weighed(fitted: Fitted, table: Table) -> Data:
     return shape.weigh(data) if shape else data
 
 
+def _explores(fitted: Fitted, data: Data) -> bool:
+    """Whether a new run lies well outside the old ones' range, or in a gap of their design."""
+    assert fitted.runs is not None
+    low, high = fitted.encoder(np.array([fitted.runs.x.min(axis=0), fitted.runs.x.max(axis=0)]))
+    margin = MARGIN * (high - low) + 1e-5
+    outside = np.any((data.x < low - margin) | (data.x > high + margin))
+    return bool(outside or (fitted.gaps is not None and abs(fitted.gaps(data.x)).max() > 1e-5))
+
+
 def update(fitted: Fitted, new: Table, n_given: int, columns: Columns, job: Job) -> Fitted:
     """The model predicts the new runs before it sees them. That extends its cross-validation, and
     shows whether they lie where its choices do not hold."""
@@ -63,8 +73,7 @@ def update(fitted: Fitted, new: Table, n_given: int, columns: Columns, job: Job)
     added = np.sum((mean - data.y) ** 2 - fitted.error, axis=0)
     surprised = np.any(added > SURPRISE * fitted.n_rows * (fitted.error + TINY))
     if every is not None:
-        fills_gaps = fitted.gaps is not None and abs(fitted.gaps(data.x)).max() > 1e-5
-        if surprised or fills_gaps or len(every.x) > GROWTH * fitted.n_rows:
+        if surprised or _explores(fitted, data) or len(every.x) > GROWTH * fitted.n_rows:
             return fit(every, n_given, columns, job)
     elif surprised:
         warnings.warn(
