@@ -51,7 +51,7 @@ class BuildKernels(build_ext):
             flags = list(GNU_FLAGS) if family == "gnu" else []
             if name in INSTRUCTION_SETS:
                 flags += INSTRUCTION_SETS[name][family] + simd_flags
-            if name == "crew":
+            if name == "parallel":
                 flags += openmp_compile
                 extension.extra_link_args = openmp_link
             extension.extra_compile_args = flags + os.environ.get("TAGI_CY_FLAGS", "").split()

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 import tagi_cy as tg
-from tagi_cy._compile import dense_layers
+from tagi_cy._core.compile import dense_layers
 
 CORES = sorted(os.sched_getaffinity(0))
 THREADS = (1, 2)

@@ -5,8 +5,8 @@ import functools
 import numpy as np
 from harness import Session, isolated, median_times, print_header, print_row
 
-from tagi_cy._kernels.product import repeat_product
-from tagi_cy._runtime import kernel_table
+from tagi_cy._kernels.core.product import repeat_product
+from tagi_cy._runtime.simd import kernel_table
 
 # m, n, k, and which operand is stored transposed.
 PRODUCTS = [

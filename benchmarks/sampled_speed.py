@@ -17,10 +17,10 @@ from harness import (
 )
 
 import tagi_cy as tg
-from tagi_cy._compile import dense_layers
+from tagi_cy._core.compile import dense_layers
 
 METHODS = ["VariationalNetwork", "BayesByBackprop", "MCDropout", "Ensemble", "Hypermodel"]
-PLANES = {"BayesByBackprop": 2, "MCDropout": 1, "Ensemble": 30, "Hypermodel": 21}
+COPIES = {"BayesByBackprop": 2, "MCDropout": 1, "Ensemble": 30, "Hypermodel": 21}
 Widths = tuple[int, ...]
 
 
@@ -44,8 +44,8 @@ def with_twin(method: str, widths: Widths) -> tuple[object, Callable[[], object]
     from peers import torch_sampled
 
     net = build(method, widths, loss="squared")
-    if method in PLANES:
-        return net, lambda: torch_sampled.Dense(method, widths, PLANES[method])
+    if method in COPIES:
+        return net, lambda: torch_sampled.Dense(method, widths, COPIES[method])
     return net, lambda: torch_sampled.variational(net.layers)
 
 

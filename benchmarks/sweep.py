@@ -29,7 +29,7 @@ from sampled_speed import build
 from scipy.special import ndtr
 
 import tagi_cy as tg
-from tagi_cy._kernels.cpu import instruction_sets
+from tagi_cy._kernels.simd.cpu import instruction_sets
 
 COUNT = 60
 SEED = 2027  # nothing was tuned on it; take a new one after tuning

@@ -4,9 +4,10 @@ import importlib
 from typing import Any
 
 from tagi_cy._classifier import Classifier
+from tagi_cy._core.model import Model, ReliabilityWarning
 from tagi_cy._network import Network
 from tagi_cy._results import Moments, Prediction
-from tagi_cy._runtime import show_config
+from tagi_cy._runtime.config import show_config
 from tagi_cy._storage import load
 from tagi_cy._version import __version__
 from tagi_cy.export import export_c
@@ -17,6 +18,7 @@ from tagi_cy.layers import (
     BatchNorm,
     Conv2d,
     Flatten,
+    Layer,
     LeakyReLU,
     Linear,
     MaxPool2d,
@@ -32,8 +34,13 @@ from tagi_cy.layers import (
 )
 from tagi_cy.sampled import BayesByBackprop, Ensemble, Hypermodel, MCDropout, VariationalNetwork
 from tagi_cy.studies import (
+    Exceedance,
+    Gradient,
+    Indices,
+    Inference,
     Inputs,
-    ReliabilityWarning,
+    Minimum,
+    Propagation,
     exceedance,
     gradient,
     infer_inputs,
@@ -52,16 +59,24 @@ __all__ = [
     "Classifier",
     "Conv2d",
     "Ensemble",
+    "Exceedance",
     "Flatten",
+    "Gradient",
     "Hypermodel",
+    "Indices",
+    "Inference",
     "Inputs",
+    "Layer",
     "LeakyReLU",
     "Linear",
     "MCDropout",
     "MaxPool2d",
+    "Minimum",
+    "Model",
     "Moments",
     "Network",
     "Prediction",
+    "Propagation",
     "ReLU",
     "ReliabilityWarning",
     "Residual",
@@ -95,6 +110,6 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     """These modules load on first use."""
-    if name in ("architectures", "plot", "sklearn", "testbed"):
+    if name in ("architectures", "embed", "plot", "sklearn", "testbed"):
         return importlib.import_module(f"tagi_cy.{name}")
     raise AttributeError(f"module 'tagi_cy' has no attribute {name!r}")

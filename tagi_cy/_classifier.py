@@ -9,12 +9,12 @@ from typing import Any, NamedTuple, Self, final
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from tagi_cy import _validation as check
-from tagi_cy._layered import LayeredModel
-from tagi_cy._model import Saved
+from tagi_cy._core.layered import LayeredModel
+from tagi_cy._core.model import Saved
 from tagi_cy._network import Network
-from tagi_cy._runtime import map_rows
-from tagi_cy._types import Array, Indices, State
+from tagi_cy._runtime.threads import map_rows
+from tagi_cy._utils import validation as check
+from tagi_cy._utils.types import Array, Indices, State
 from tagi_cy.sampled import BayesByBackprop, Ensemble, Hypermodel, MCDropout, VariationalNetwork
 from tagi_cy.sampled.network import SampledNetwork
 
@@ -184,12 +184,12 @@ class Classifier(Saved):
         do not make it certain."""
         from scipy.optimize import minimize_scalar
 
-        logits, doubt = self._logits(self._outputs(rows)), 1 / (len(rows) + 2)
+        logits, smoothing = self._logits(self._outputs(rows)), 1 / (len(rows) + 2)
 
         def cost(log_temperature: float) -> float:
             logs = np.log(_softmax(logits, math.exp(log_temperature)).mean(axis=2) + 1e-300)
             right = logs[codes, np.arange(len(codes))]
-            return float(-(1 - doubt) * right.mean() - doubt * logs.mean())
+            return float(-(1 - smoothing) * right.mean() - smoothing * logs.mean())
 
         return math.exp(minimize_scalar(cost, bounds=(-5, 5), options={"xatol": 1e-2}).x)
 

@@ -7,23 +7,23 @@ from typing import Any, Literal, Self, final
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from tagi_cy import _validation as check
-from tagi_cy._compile import compile_plan, noise_head, rule_code
-from tagi_cy._kernels.conditioning import Conditioning
-from tagi_cy._kernels.derivatives import derivatives
-from tagi_cy._kernels.plan import Plan
-from tagi_cy._kernels.predict import predict
-from tagi_cy._kernels.slopes import slopes
-from tagi_cy._kernels.train import Learner
-from tagi_cy._layered import LayeredModel, Lesson
-from tagi_cy._limits import require_memory
-from tagi_cy._merging import local_epoch
-from tagi_cy._model import Layerwise
-from tagi_cy._propagation import propagate
-from tagi_cy._ranks import ALONE, Ranks
+from tagi_cy._core.compile import compile_plan, noise_head, rule_code
+from tagi_cy._core.layered import LayeredModel, TrainingSettings
+from tagi_cy._core.merging import local_epoch
+from tagi_cy._core.model import Layerwise
+from tagi_cy._core.propagation import propagate
+from tagi_cy._kernels.core.plan import Plan
+from tagi_cy._kernels.inference.derivatives import derivatives
+from tagi_cy._kernels.inference.jacobian import jacobian
+from tagi_cy._kernels.inference.predict import predict
+from tagi_cy._kernels.training.tagi_update import TagiUpdate
+from tagi_cy._kernels.training.train import Learner
 from tagi_cy._results import Moments, Prediction
-from tagi_cy._runtime import map_rows, run_kernel
-from tagi_cy._types import Array, Rule, State
+from tagi_cy._runtime.limits import require_memory
+from tagi_cy._runtime.ranks import ALONE, Ranks
+from tagi_cy._runtime.threads import map_rows, run_kernel
+from tagi_cy._utils import validation as check
+from tagi_cy._utils.types import Array, Rule, State
 from tagi_cy.layers import Layer, Variational
 from tagi_cy.layers._base import Builder, walk
 from tagi_cy.layers._saving import rebuild, restore_arrays
@@ -73,24 +73,26 @@ class Network(LayeredModel):
         self._rule_code = rule_code(rule, self._layers)
         self._rule = rule
 
-    def _prepare(self, lesson: Lesson) -> None:
-        level, doubt = self._noise.T
-        if lesson.runs.noise_std is None:
-            np.copyto(doubt, level**2, where=doubt == 0)  # a known level becomes a first guess
+    def _prepare(self, settings: TrainingSettings) -> None:
+        level, level_var = self._noise.T
+        if settings.runs.noise_std is None:
+            np.copyto(
+                level_var, level**2, where=level_var == 0
+            )  # a known level becomes a first guess
         elif self.heteroscedastic:
             raise ValueError("A heteroscedastic network learns its noise: leave out noise_std.")
         else:
-            level[:], doubt[:] = self._known_noise(lesson.runs), 0
+            level[:], level_var[:] = self._known_noise(settings.runs), 0
 
     def _learners(self) -> list[Learner]:
-        return [Conditioning(self._plan, self._noise)]
+        return [TagiUpdate(self._plan, self._noise)]
 
-    def _train(self, lesson: Lesson, errors: Array) -> None:
-        if lesson.local_steps == 1 or lesson.runs.ranks.size == 1:
-            return super()._train(lesson, errors)
+    def _train(self, settings: TrainingSettings, errors: Array) -> None:
+        if settings.local_steps == 1 or settings.runs.ranks.size == 1:
+            return super()._train(settings, errors)
         mean, var = self._plan.mean.view(self._dtype), self._plan.var.view(self._dtype)
-        rng = np.random.default_rng([self.seed, self._epochs, lesson.runs.ranks.rank])
-        errors[0] = local_epoch(lesson, super()._train, (mean, var, self._noise), rng)
+        rng = np.random.default_rng([self.seed, self._epochs, settings.runs.ranks.rank])
+        errors[0] = local_epoch(settings, super()._train, (mean, var, self._noise), rng)
 
     def predict(self, x: ArrayLike) -> Prediction:
         """The output's mean and variance at the known inputs x (n, X), in diagonal mode."""
@@ -141,7 +143,7 @@ class Network(LayeredModel):
     def _wide_plan(self) -> Plan:
         return self._plan if self._dtype == np.float64 else self._twin_plan("wide", Builder())
 
-    def _slopes(self, x: Any, kernel: Callable[..., bool], plan: Plan, *more: Any) -> Array:
+    def _derivatives(self, x: Any, kernel: Callable[..., bool], plan: Plan, *more: Any) -> Array:
         rows, shape = check.as_floats(self._rows(x), "x"), (self.n_outputs, self._n_inputs)
         require_memory(8.0 * len(rows) * math.prod(shape), "The derivatives", "Pass fewer rows.")
         # The kernels write along the longer side.
@@ -157,11 +159,11 @@ class Network(LayeredModel):
     def jacobian(self, x: ArrayLike) -> Array:
         """(n, Y, X): the derivatives of the predicted mean."""
         if self.rule == "linear" or not self._plan.var.view(np.int64).any():
-            return self._slopes(x, slopes, self._plan)
-        return self._slopes(x, derivatives, self._wide_plan(), False)
+            return self._derivatives(x, jacobian, self._plan)
+        return self._derivatives(x, derivatives, self._wide_plan(), False)
 
     def jacobian_var(self, x: ArrayLike) -> Array:
-        return self._slopes(x, derivatives, self._wide_plan(), True)
+        return self._derivatives(x, derivatives, self._wide_plan(), True)
 
     def layerwise(self) -> Layerwise:
         return Layerwise(at_means(self._layers, self._shape, self._n_threads))

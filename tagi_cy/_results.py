@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from tagi_cy._limits import require_memory
-from tagi_cy._types import Array
+from tagi_cy._runtime.limits import require_memory
+from tagi_cy._utils.types import Array
 
 
 def _diagonal_matrices(var: Array) -> Array:

@@ -3,10 +3,10 @@
 import os
 from typing import Any
 
-from tagi_cy._archive import read_archive, reading
 from tagi_cy._classifier import NETWORKS, Classifier
-from tagi_cy._migrations import NewerFormatError
-from tagi_cy._model import Saved
+from tagi_cy._core.model import Saved
+from tagi_cy._io.archive import read_archive, reading
+from tagi_cy._io.migrations import NewerFormatError
 from tagi_cy.surrogate import Surrogate
 
 KINDS: dict[str, type[Saved]] = {**NETWORKS, "Surrogate": Surrogate, "Classifier": Classifier}

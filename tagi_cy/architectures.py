@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from tagi_cy._validation import one_of
+from tagi_cy._utils.validation import one_of
 from tagi_cy.layers import (
     AvgPool2d,
     BatchNorm,

@@ -7,21 +7,21 @@ from libc.string cimport memset
 
 import numpy as np
 
-from tagi_cy._kernels cimport predict as prediction
-from tagi_cy._kernels cimport propagate as propagation_kernel
-from tagi_cy._kernels.arrays cimport Table
-from tagi_cy._kernels.noise cimport Level
-from tagi_cy._kernels.plan cimport Plan
-from tagi_cy._kernels.table cimport Rule, count_blocks, matrix
-from tagi_cy._kernels.team cimport Team, Vigil, enter_kernel_mode, leave_kernel_mode
-from tagi_cy._kernels.workspace cimport VARIANCES, Needs, Workspace, block_rows, borrow
+from tagi_cy._kernels.core.arrays cimport Table
+from tagi_cy._kernels.core.parallel cimport Cancellation, Team, enter_kernel_mode, leave_kernel_mode
+from tagi_cy._kernels.core.plan cimport Plan
+from tagi_cy._kernels.core.workspace cimport VARIANCES, Needs, Workspace, borrow, cached_rows
+from tagi_cy._kernels.inference cimport predict as prediction
+from tagi_cy._kernels.inference cimport propagate as propagation_kernel
+from tagi_cy._kernels.ops.noise cimport Level
+from tagi_cy._kernels.simd.table cimport Rule, count_blocks, matrix
 
 from tagi_cy._network import Network
 
 cnp.import_array()
 
 cdef struct State:
-    Vigil vigil
+    Cancellation cancellation
     prediction.Job prediction
     propagation_kernel.Job propagation
     # Each workspace's arrays, which are wiped after a failure: it leaves NaN in their padding.
@@ -51,8 +51,8 @@ cdef class Evaluator:
             sizeof(State) + 8 * (self.n_inputs + 1) * self.n_outputs, np.uint8
         )
         cdef State* state = <State*>cnp.PyArray_DATA(memory)
-        cdef Team team = Team(1, 0, False, &state.vigil)
-        cdef Py_ssize_t block = block_rows(plan, 256)
+        cdef Team team = Team(1, 0, False, &state.cancellation)
+        cdef Py_ssize_t block = cached_rows(plan, 256)
         cdef list spaces = [borrow(plan, Needs(block, VARIANCES, 1, 1, 0, 0))]
         if propagation:
             spaces.append(borrow(plan, propagation_kernel.shape_for(plan, rule, 1, 1, 1, 1).needs))
@@ -70,7 +70,7 @@ cdef class Evaluator:
         state.prediction.plan, state.prediction.block = <void*>plan, block
         state.prediction.lanes = (<Workspace>spaces[0]).lanes
         state.prediction.levels = <Level*>cnp.PyArray_DATA(network._noise)
-        plan.square_weights(state.prediction.lanes, False)
+        plan.square_weights(&team, state.prediction.lanes, False)
         if propagation:
             state.propagation.plan, state.propagation.lanes = <void*>plan, space.lanes
             state.propagation.n = state.propagation.block = 1
@@ -103,8 +103,7 @@ cdef class Evaluator:
     ) noexcept nogil:
         cdef State* state = <State*>self._state
         cdef propagation_kernel.Job* job = &state.propagation
-        cdef Py_ssize_t width = self.n_inputs, size = self.n_outputs, i, j, k
-        cdef double* gain = <double*>job.gain.first.cells.data
+        cdef Py_ssize_t width = self.n_inputs, size = self.n_outputs, i, j
         if job.plan == NULL:
             return 1
         for i in range(width):
@@ -115,14 +114,9 @@ cdef class Evaluator:
         job.mean_in, job.mean, job.failed = table(mean, width), table(mean_out, size), False
         job.var_in = Table(matrix(<char*>cov, 0, 8 * (width + 1)), 8)
         job.cov_in.first, job.cov.first = table(cov, width), table(cov_out, size)
+        job.cross_cov.first = table(cross_cov, size)
         propagation_kernel.propagate_task(job, 0, 0)
         leave_kernel_mode(mode)
         if job.failed:
             memset(state.arrays[1], 0, state.sizes[1])
-            return 1
-        for i in range(width if cross_cov != NULL else 0):
-            memset(cross_cov + i * size, 0, 8 * size)
-            for k in range(width):
-                for j in range(size):
-                    cross_cov[i * size + j] += cov[i * width + k] * gain[k * size + j]
-        return 0
+        return job.failed

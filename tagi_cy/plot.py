@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from tagi_cy import _validation as check
-from tagi_cy._extras import import_extra
-from tagi_cy._layered import LayeredModel
-from tagi_cy._model import Model
-from tagi_cy._runs import read_runs
-from tagi_cy._types import Array
+from tagi_cy._core.layered import LayeredModel
+from tagi_cy._core.model import Model
+from tagi_cy._core.runs import read_runs
+from tagi_cy._utils import validation as check
+from tagi_cy._utils.extras import import_extra
+from tagi_cy._utils.types import Array
 from tagi_cy.studies._checks import Study, position
 from tagi_cy.studies._propagate import Propagation
 from tagi_cy.studies._sobol import Indices

@@ -7,11 +7,11 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from tagi_cy._classifier import Classifier
-from tagi_cy._compile import dense_layers
-from tagi_cy._extras import import_extra
+from tagi_cy._core.compile import dense_layers
 from tagi_cy._network import Network
-from tagi_cy._ranks import ALONE
-from tagi_cy._types import Array
+from tagi_cy._runtime.ranks import ALONE
+from tagi_cy._utils.extras import import_extra
+from tagi_cy._utils.types import Array
 from tagi_cy.layers import ReLU
 from tagi_cy.surrogate import Surrogate
 from tagi_cy.surrogate.scaling import Scaling

@@ -9,9 +9,9 @@ from typing import Any, final
 import numpy as np
 from scipy.linalg import cholesky, solve_triangular
 
-from tagi_cy import _validation as check
-from tagi_cy._limits import require_memory
-from tagi_cy._types import Array
+from tagi_cy._runtime.limits import require_memory
+from tagi_cy._utils import validation as check
+from tagi_cy._utils.types import Array
 
 STD_FLOOR = 1e-3  # added to both stds in the score
 

@@ -7,11 +7,11 @@ import pytest
 # `python -m pytest` puts the checkout first on the path. Unless it was built in place, its
 # tagi_cy has no compiled kernels and must not shadow the installed one.
 CHECKOUT = Path(__file__).resolve().parents[1]
-KERNELS = CHECKOUT / "tagi_cy" / "_kernels"
+KERNELS = CHECKOUT / "tagi_cy" / "_kernels" / "simd"
 if not any((KERNELS / f"cpu{suffix}").exists() for suffix in EXTENSION_SUFFIXES):
     sys.path[:] = [entry for entry in sys.path if Path(entry).resolve() != CHECKOUT]
 
-from tagi_cy._kernels.cpu import instruction_sets  # noqa: E402
+from tagi_cy._kernels.simd.cpu import instruction_sets  # noqa: E402
 
 
 @pytest.fixture(params=instruction_sets())

@@ -6,9 +6,9 @@ from scipy.special import erfcx, expit, ndtr
 import tagi_cy as tg
 
 NODES, WEIGHTS = np.polynomial.legendre.leggauss(24)
-# Pieces of the standard normal's range, and offsets that resolve a kink or GELU's bend.
+# Pieces of the standard normal's range, and offsets that resolve a kink or GELU's curve.
 EDGES = np.linspace(-12, 12, 13)
-BENDS = np.array([-9, -3, -1, 0, 1, 3, 9])
+BREAKS = np.array([-9, -3, -1, 0, 1, 3, 9])
 SMOOTH = {
     tg.Tanh: lambda z: (np.tanh(z), 1 - np.tanh(z) ** 2),
     tg.Sigmoid: lambda z: (expit(z), expit(z) * expit(-z)),
@@ -53,9 +53,9 @@ def smoothed(layer, m, v):
 def pair_covariance(layer, m1, m2, s1, s2, r):
     """cov(f(Z1), f(Z2)): integrate over Z1, with Z2's conditional mean in closed form."""
     left = s2 * s2 * (1 - r) * (1 + r)
-    breaks = [(BENDS - m1) / s1]
+    breaks = [(BREAKS - m1) / s1]
     if r:
-        breaks += [(BENDS * np.sqrt(left + isinstance(layer, tg.GELU)) - m2) / (r * s2)]
+        breaks += [(BREAKS * np.sqrt(left + isinstance(layer, tg.GELU)) - m2) / (r * s2)]
     u, w = normal_rule(breaks)
     first = function(layer, m1 + s1 * u)[0]
     second = smoothed(layer, m2 + r * s2 * u, left)
@@ -66,7 +66,7 @@ def pair_covariance(layer, m1, m2, s1, s2, r):
 def integrated_moments(layer, m, v):
     if v == 0:
         return function(layer, m)[0], 0.0, function(layer, m)[1]
-    u, w = normal_rule((BENDS - m) / np.sqrt(v))
+    u, w = normal_rule((BREAKS - m) / np.sqrt(v))
     value, slope = function(layer, m + np.sqrt(v) * u)
     return w @ value, w @ (value - w @ value) ** 2, w @ slope
 

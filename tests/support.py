@@ -5,7 +5,7 @@ import pandas as pd
 import reference
 
 import tagi_cy as tg
-from tagi_cy._compile import dense_layers
+from tagi_cy._core.compile import dense_layers
 
 ACTIVATIONS = [tg.ReLU(), tg.LeakyReLU(0.2), tg.GELU()]
 ACTIVATIONS_AND_RULES = [(layer, rule) for layer in ACTIVATIONS for rule in layer.rules]

@@ -65,19 +65,19 @@ def variational(layers: Sequence) -> nn.Sequential:
 
 
 class Dense(nn.Module):
-    """A comparator. Each layer's weights and biases are planes, as in ours."""
+    """A comparator. Each layer's weights and biases are copies, as in ours."""
 
-    def __init__(self, method: str, widths: Sequence[int], planes: int) -> None:
+    def __init__(self, method: str, widths: Sequence[int], copies: int) -> None:
         super().__init__()
         shapes = [shape for a, b in pairwise(widths) for shape in ((a, b), (1, b))]
         self.method, self.samples = method, 0
-        self.planes = nn.ParameterList(
-            torch.randn(planes, *shape) / math.sqrt(planes * max(shape)) for shape in shapes
+        self.copies = nn.ParameterList(
+            torch.randn(copies, *shape) / math.sqrt(copies * max(shape)) for shape in shapes
         )
-        self.prior = [plane.detach().flip(0) for plane in self.planes]
+        self.prior = [copy.detach().flip(0) for copy in self.copies]
         if method == "BayesByBackprop":
-            for plane in self.planes:
-                plane.data[1] = -4
+            for copy in self.copies:
+                copy.data[1] = -4
 
     def run(self, x: Tensor, weights: Sequence[Tensor]) -> Tensor:
         for index in range(0, len(weights), 2):
@@ -91,18 +91,18 @@ class Dense(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         if self.method == "MCDropout":
-            return self.run(x, [plane[0] for plane in self.planes])
+            return self.run(x, [copy[0] for copy in self.copies])
         if self.method == "BayesByBackprop":
             count = (self.samples,) if self.samples else ()
-            noise = [torch.randn(*count, *plane.shape[1:]) for plane in self.planes]
+            noise = [torch.randn(*count, *copy.shape[1:]) for copy in self.copies]
             return self.run(
-                x, [p[0] + p[1].exp() * e for p, e in zip(self.planes, noise, strict=True)]
+                x, [p[0] + p[1].exp() * e for p, e in zip(self.copies, noise, strict=True)]
             )
-        own, prior = list(self.planes), self.prior
+        own, prior = list(self.copies), self.prior
         if self.method == "Hypermodel":
             count = self.samples or 8
             z = torch.cat([torch.ones(count, 1), torch.randn(count, len(own[0]) - 1)], 1)
-            own, prior = ([torch.tensordot(z, p, 1) for p in planes] for planes in (own, prior))
+            own, prior = ([torch.tensordot(z, p, 1) for p in copies] for copies in (own, prior))
         return self.run(x, own) + self.run(x, prior)
 
 

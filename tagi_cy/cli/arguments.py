@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
-from tagi_cy import __version__
+from tagi_cy._version import __version__
 from tagi_cy.cli import commands, demos
 
 

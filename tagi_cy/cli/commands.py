@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 import tagi_cy as tg
-from tagi_cy._extras import import_extra
-from tagi_cy._model import Model
-from tagi_cy._types import Array
+from tagi_cy._core.model import Model
+from tagi_cy._utils.extras import import_extra
+from tagi_cy._utils.types import Array
 from tagi_cy.cli.distributions import read_inputs
 from tagi_cy.cli.numbers import input_columns, is_label, read_numbers
 from tagi_cy.cli.report import MARK, page

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tagi_cy._validation import real_number
+from tagi_cy._utils.validation import real_number
 from tagi_cy.cli.tables import find, key
 from tagi_cy.studies import Inputs
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tagi_cy._types import Array
+from tagi_cy._utils.types import Array
 from tagi_cy.cli.tables import Table, key
 
 MISSING = {"", "-", "--", "?", "na", "n/a", "nan", "-nan", "null", "none", "failed", "inf", "-inf"}
@@ -52,7 +52,7 @@ def _is_number(cell: Any) -> bool:
 def _decimal_mark(table: Table, columns: Sequence[int]) -> str:
     """From the first cell that only one mark explains. With none, 1.234 has a decimal point unless
     semicolons hint otherwise, and 1,234 is never guessed."""
-    doubt = None
+    ambiguous = None
     for column in columns:
         for line, cell in table.cells[column].items():
             if isinstance(cell, str) and ("." in cell or "," in cell):
@@ -60,10 +60,10 @@ def _decimal_mark(table: Table, columns: Sequence[int]) -> str:
                 if len(fitting) == 1:
                     return fitting[0]
                 if fitting and ("," in cell or table.separator == ";"):
-                    doubt = doubt or f"{table.place(line, column)}: {cell!r}"
-    if doubt:
+                    ambiguous = ambiguous or f"{table.place(line, column)}: {cell!r}"
+    if ambiguous:
         raise ValueError(
-            f"{doubt} could have a decimal mark or thousands. Pass --decimal point or "
+            f"{ambiguous} could have a decimal mark or thousands. Pass --decimal point or "
             "--decimal comma."
         )
     return "point"

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from tagi_cy import plot
-from tagi_cy._extras import import_extra
-from tagi_cy._model import Model
-from tagi_cy._types import Array
+from tagi_cy._core.model import Model
+from tagi_cy._utils.extras import import_extra
+from tagi_cy._utils.types import Array
 from tagi_cy.studies import Inputs, propagate, sobol
 from tagi_cy.studies._checks import Study
 from tagi_cy.studies._propagate import LEVELS

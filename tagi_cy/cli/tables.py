@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from tagi_cy._extras import import_extra
+from tagi_cy._utils.extras import import_extra
 
 MOST_BYTES = 2**30
 MOST_COLUMNS = 20_000

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tagi_cy import Linear, Network, ReLU
-from tagi_cy._types import Array, Rule
+from tagi_cy._utils.types import Array, Rule
 
 RULES: tuple[Rule, ...] = ("linear", "lambda", "exact")
 INPUT_STDS = (0.05, 0.10, 0.25, 0.50)

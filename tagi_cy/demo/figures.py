@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from tagi_cy import Network, ReLU
-from tagi_cy._extras import import_extra
-from tagi_cy._types import Array
+from tagi_cy._utils.extras import import_extra
+from tagi_cy._utils.types import Array
 from tagi_cy.demo.experiment import RULES, SAMPLED, Curves, compare, cubic
 
 TITLES = {"linear": "locally linearised ReLU", "lambda": "mixture ReLU", "exact": "exact moments"}

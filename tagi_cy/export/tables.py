@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from tagi_cy._compile import is_dense
+from tagi_cy._core.compile import is_dense
 from tagi_cy._network import Network
-from tagi_cy._types import RULES, Array
+from tagi_cy._utils.types import RULES, Array
 from tagi_cy.layers import Activation, Layer, Linear
 from tagi_cy.surrogate import Surrogate
 from tagi_cy.surrogate.cubature import VARIANCE_POINTS, fixed_points
@@ -23,7 +23,7 @@ MODEL = """
 """
 MEMBER = """
     kind=0 group=0 first=0 width=0 weight variance_weight n_in=0 chosen rest net=net size=0 factor
-    warps=0 bends floor=0 ceiling=0 shift=0 scale=0 n_bases=0 bases variances trend order=0 rank=0
+    warps=0 kappas floor=0 ceiling=0 shift=0 scale=0 n_bases=0 bases variances trend order=0 rank=0
     n_centres=0 origin metric centres weights whitening signal=0 misfit=0
 """
 

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 from tagi_cy import layers
-from tagi_cy._extras import import_extra
 from tagi_cy._network import Network
-from tagi_cy._runtime import kernel_table
-from tagi_cy._types import Array
-from tagi_cy._validation import whole_number
+from tagi_cy._runtime.simd import kernel_table
+from tagi_cy._utils.extras import import_extra
+from tagi_cy._utils.types import Array
+from tagi_cy._utils.validation import whole_number
 from tagi_cy.interop._path import ARITHMETIC, Path, UnsupportedError, require
 from tagi_cy.layers._base import MAX_WIDTH
 

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from tagi_cy._limits import require_memory
 from tagi_cy._network import Network, at_means
-from tagi_cy._types import Array
+from tagi_cy._runtime.limits import require_memory
+from tagi_cy._utils.types import Array
 from tagi_cy.layers import AvgPool2d, BatchNorm, Conv2d, Flatten, Layer, Linear, Residual
 from tagi_cy.layers._base import Shape, shape_after
 from tagi_cy.layers._linear import Affine
@@ -43,7 +43,7 @@ class Path:
     def shape(self) -> Shape:
         return shape_after(self.layers, self.start)
 
-    def settled(self) -> "Path":
+    def with_scaling(self) -> "Path":
         if self.pending is None:
             return self
         if len(self.shape) == 1:
@@ -54,7 +54,7 @@ class Path:
         return Path(self.start, (*self.layers, layer))
 
     def then(self, layer: Layer) -> "Path":
-        path = Path(self.start, (*self.settled().layers, layer))
+        path = Path(self.start, (*self.with_scaling().layers, layer))
         shape_after(path.layers, path.start)
         return path
 
@@ -106,14 +106,14 @@ class Path:
 
     def plus(self, other: "Path") -> "Path":
         """What the two have in common, and then a residual block."""
-        short, long = sorted((self.settled().layers, other.settled().layers), key=len)
+        short, long = sorted((self.with_scaling().layers, other.with_scaling().layers), key=len)
         shared = next((k for k, layer in enumerate(short) if layer is not long[k]), len(short))
         if shared == len(long):
             return self.affine(2.0)
         return Path(self.start, long[:shared]).then(Residual(long[shared:], short[shared:]))
 
     def network(self) -> Network:
-        return at_means(self.settled().layers, self.start, None)
+        return at_means(self.with_scaling().layers, self.start, None)
 
 
 def _by_channel(x: Path, constant: Any) -> Any:

@@ -4,7 +4,7 @@ import numpy as np
 
 from tagi_cy import layers
 from tagi_cy._network import Network
-from tagi_cy._types import Rule
+from tagi_cy._utils.types import Rule
 from tagi_cy.interop._path import UnsupportedError
 
 

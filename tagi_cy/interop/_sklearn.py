@@ -3,9 +3,9 @@ from typing import Any
 
 import numpy as np
 
-from tagi_cy._extras import import_extra
 from tagi_cy._network import Network
-from tagi_cy._types import Array
+from tagi_cy._utils.extras import import_extra
+from tagi_cy._utils.types import Array
 from tagi_cy.interop._path import Path, UnsupportedError
 from tagi_cy.layers import Layer, ReLU, Sigmoid, Tanh
 

@@ -3,20 +3,18 @@
 import math
 from typing import Any, ClassVar, final
 
-from tagi_cy._kernels import operations
-from tagi_cy._kernels.randomness import Dropout
-from tagi_cy._types import State
+from tagi_cy._kernels.ops import activation
+from tagi_cy._kernels.ops.randomness import Dropout
+from tagi_cy._utils.types import State
 from tagi_cy.layers._base import Builder, Layer, Shape
 
 
 class Activation(Layer):
     rules: ClassVar[tuple[str, ...]] = ("linear", "exact")
     family: ClassVar[str]
-    # A point around which the function is straight, and how small a signal must be there.
-    straight_part: ClassVar[tuple[float, float]] = 1e3, 1.0
 
-    def operation(self, source: int) -> operations.Activation:
-        return operations.Activation(source, self.family, **self.settings())
+    def operation(self, source: int) -> activation.Activation:
+        return activation.Activation(source, self.family, **self.settings())
 
     def emit(self, builder: Builder, source: int, shape: Shape) -> int:
         slot = builder.add(self.operation(source))
@@ -83,16 +81,13 @@ class Sigmoid(Activation):
     """1/(1 + exp(−z))."""
 
     family = "sigmoid"
-    straight_part = 0.0, 1e-2
 
 
 @final
 class Tanh(Activation):
     family = "tanh"
-    straight_part = 0.0, 1e-2
 
 
 @final
 class Sine(Activation):
     family = "sine"
-    straight_part = 0.0, 1e-2

@@ -7,9 +7,9 @@ from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
-from tagi_cy import _validation as check
-from tagi_cy._kernels.operations import Operation
-from tagi_cy._types import RULES, Array, State
+from tagi_cy._kernels.core.operation import Operation
+from tagi_cy._utils import validation as check
+from tagi_cy._utils.types import RULES, Array, State
 
 # (units,), or an image's (channels, height, width). The kernels store images channels last.
 Shape = tuple[int, ...]
@@ -79,6 +79,8 @@ def walk(layers: Sequence["Layer"]) -> Iterator["Layer"]:
 
 
 class Layer(ABC):
+    """The base of every layer. A network works on its own copies of those that it is given."""
+
     rules: ClassVar[tuple[str, ...]] = tuple(RULES)
 
     def __init__(self) -> None:

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from tagi_cy._kernels.conv import Conv
-from tagi_cy._kernels.dense import Dense
-from tagi_cy._kernels.operations import Operation
-from tagi_cy._types import Array, State
-from tagi_cy._validation import whole_number
+from tagi_cy._kernels.core.operation import Operation
+from tagi_cy._kernels.ops.conv import Conv
+from tagi_cy._kernels.ops.dense import Dense
+from tagi_cy._utils.types import Array, State
+from tagi_cy._utils.validation import whole_number
 from tagi_cy.layers._base import MAX_WIDTH, Shape
 
 Pair = int | tuple[int, int]
@@ -122,10 +122,10 @@ class Geometry:
         """
         shape = self.shapes()["weight"]
         var = 1 / math.prod(shape[1:])
-        weights, biases, doubt = (2, 0.3, 2 if sampled else 0.1) if self.window else (0.5, 3, 1)
+        weights, biases, share = (2, 0.3, 2 if sampled else 0.1) if self.window else (0.5, 3, 1)
         return {
             "weight_mean": rng.normal(0, (weights * var) ** 0.5, shape),
-            "weight_var": doubt * var,
+            "weight_var": share * var,
             "bias_mean": rng.normal(0, (biases * var) ** 0.5, self.n_out),
-            "bias_var": 4 * doubt * var,
+            "bias_var": 4 * share * var,
         }

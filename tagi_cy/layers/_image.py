@@ -6,11 +6,11 @@ from typing import ClassVar, final
 
 import numpy as np
 
-from tagi_cy._kernels.batch_norm import Rescale, Standardise
-from tagi_cy._kernels.pooling import Pooling
-from tagi_cy._kernels.routing import Selection, Sum
-from tagi_cy._types import Array, State
-from tagi_cy._validation import real_number, whole_number
+from tagi_cy._kernels.ops.batch_norm import Rescale, Standardise
+from tagi_cy._kernels.ops.pooling import Pooling
+from tagi_cy._kernels.ops.routing import Selection, Sum
+from tagi_cy._utils.types import Array, State
+from tagi_cy._utils.validation import real_number, whole_number
 from tagi_cy.layers._base import (
     MAX_WIDTH,
     Builder,

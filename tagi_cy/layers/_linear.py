@@ -4,7 +4,7 @@ from typing import final
 
 import numpy as np
 
-from tagi_cy._types import Array, State
+from tagi_cy._utils.types import Array, State
 from tagi_cy.layers._base import Builder, Layer, Parameter, Shape
 from tagi_cy.layers._geometry import Geometry, Pair, Window
 

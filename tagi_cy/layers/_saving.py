@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from tagi_cy import _validation as check
-from tagi_cy._types import Array
+from tagi_cy._utils import validation as check
+from tagi_cy._utils.types import Array
 from tagi_cy.layers import KINDS
 from tagi_cy.layers._base import Layer, assign
 
@@ -14,6 +14,11 @@ def describe(value: Any) -> Any:
         return [describe(item) for item in value]
     if not isinstance(value, Layer):
         return value
+    if KINDS.get(type(value).__name__) is not type(value):
+        raise TypeError(
+            f"{type(value).__name__} is your own kind of layer, so its network cannot be saved, "
+            "pickled or copied. Use tagi_cy's layers, and assign their parameters."
+        )
     settings = {name: describe(setting) for name, setting in value.settings().items()}
     return {"kind": type(value).__name__, "settings": settings, "arrays": value.arrays}
 

@@ -5,10 +5,10 @@ from typing import final
 
 import numpy as np
 
-from tagi_cy._kernels.randomness import Sample
-from tagi_cy._kernels.routing import Selection
-from tagi_cy._types import Array, State
-from tagi_cy._validation import real_number
+from tagi_cy._kernels.ops.randomness import Sample
+from tagi_cy._kernels.ops.routing import Selection
+from tagi_cy._utils.types import Array, State
+from tagi_cy._utils.validation import real_number
 from tagi_cy.layers._activations import Activation, checked_activation
 from tagi_cy.layers._base import Binding, Builder, Layer, Parameter, Shape
 from tagi_cy.layers._geometry import Geometry, Pair, Window

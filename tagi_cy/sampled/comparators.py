@@ -5,8 +5,8 @@ from typing import Unpack, final
 
 import numpy as np
 
-from tagi_cy import _validation as check
-from tagi_cy._types import State
+from tagi_cy._utils import validation as check
+from tagi_cy._utils.types import State
 from tagi_cy.layers import Activation, Layer
 from tagi_cy.layers._base import walk
 from tagi_cy.sampled.network import SAMPLES, WEAK_PRIOR, Options, SampledNetwork
@@ -24,9 +24,9 @@ class BayesByBackprop(SampledNetwork):
         self, layers: Iterable[Layer], *, initial_std: float = 0.5, **options: Unpack[Options]
     ) -> None:
         self._initial_std = check.real_number(initial_std, "initial_std", least=1e-12)
-        super().__init__(layers, Method("gaussian", planes=2), **options)
+        super().__init__(layers, Method("gaussian", copies=2), **options)
         std = self._initial_std * np.sqrt(self._plan.var.view(self._dtype))
-        self._parameters.planes[1] = np.log(std, out=np.full_like(std, -1e3), where=std > 0)
+        self._parameters.copies[1] = np.log(std, out=np.full_like(std, -1e3), where=std > 0)
 
     def _settings(self) -> State:
         return {"initial_std": self._initial_std}
@@ -51,9 +51,9 @@ class MCDropout(SampledNetwork):
         return {"rate": self._method.dropout}
 
 
-def _with_priors(kind: str, members: int, planes: int, scale: float, perturbation: float) -> Method:
+def _with_priors(kind: str, members: int, copies: int, scale: float, perturbation: float) -> Method:
     scale = check.real_number(scale, "prior_scale")
-    return Method(kind, members, planes, scale, check.real_number(perturbation, "perturbation"))
+    return Method(kind, members, copies, scale, check.real_number(perturbation, "perturbation"))
 
 
 @final
@@ -77,7 +77,7 @@ class Ensemble(SampledNetwork):
         method = _with_priors("fixed", members, 1, prior_scale, perturbation)
         super().__init__(layers, method, **options)
         if members > 1:
-            self._parameters.draw(self._parameters.planes[1:], [self.seed, 1, 1])
+            self._parameters.draw(self._parameters.copies[1:], [self.seed, 1, 1])
         if self._parameters.prior is not None:
             self._parameters.draw(self._parameters.prior, [self.seed, 1, 2])
 
@@ -111,11 +111,11 @@ class Hypermodel(SampledNetwork):
         size = check.whole_number(index_size, "index_size", most=255)
         method = _with_priors("linear", 1, 1 + size, prior_scale, perturbation)
         super().__init__(layers, method, **options)
-        self._parameters.draw(self._parameters.planes[1:], [self.seed, 1, 1], 0.3 / size**0.5)
+        self._parameters.draw(self._parameters.copies[1:], [self.seed, 1, 1], 0.3 / size**0.5)
         if (prior := self._parameters.prior) is not None:
             self._parameters.draw(prior[:1], [self.seed, 1, 2])
             self._parameters.draw(prior[1:], [self.seed, 1, 3], size**-0.5)
 
     def _settings(self) -> State:
         shared = {name: getattr(self._method, name) for name in ("prior_scale", "perturbation")}
-        return {"index_size": self._method.planes - 1} | shared
+        return {"index_size": self._method.copies - 1} | shared

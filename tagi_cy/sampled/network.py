@@ -9,20 +9,20 @@ from typing import Any, Literal, Self, TypedDict
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from tagi_cy import _validation as check
-from tagi_cy._compile import compile_plan
-from tagi_cy._kernels.descent import Descent
-from tagi_cy._kernels.sample import sample
-from tagi_cy._kernels.summary import summarise
-from tagi_cy._kernels.train import Learner
-from tagi_cy._layered import LayeredModel, Lesson
-from tagi_cy._limits import require_memory
-from tagi_cy._model import Layerwise
+from tagi_cy._core.compile import compile_plan
+from tagi_cy._core.layered import LayeredModel, TrainingSettings
+from tagi_cy._core.model import Layerwise
+from tagi_cy._core.runs import Runs
+from tagi_cy._kernels.inference.sample import sample
+from tagi_cy._kernels.inference.summary import summarise
+from tagi_cy._kernels.training.adam import Adam
+from tagi_cy._kernels.training.train import Learner
 from tagi_cy._network import at_means
 from tagi_cy._results import Prediction
-from tagi_cy._runs import Runs
-from tagi_cy._runtime import map_rows, run_kernel
-from tagi_cy._types import Array, State
+from tagi_cy._runtime.limits import require_memory
+from tagi_cy._runtime.threads import map_rows, run_kernel
+from tagi_cy._utils import validation as check
+from tagi_cy._utils.types import Array, State
 from tagi_cy.layers import Layer, Variational
 from tagi_cy.layers._base import Builder, walk
 from tagi_cy.layers._saving import rebuild
@@ -82,7 +82,7 @@ class SampledNetwork(LayeredModel):
             self._dtype,
             seed,
             builder=Builder(sampled=True, dropout=method.dropout),
-            n_planes=method.members * method.planes,
+            n_copies=method.members * method.copies,
         )
         self._parameters = Parameters(self._layers, self._plan, self._dtype, method)
         self._levels = np.ones((method.members, self.n_outputs))  # the noise variances
@@ -108,22 +108,22 @@ class SampledNetwork(LayeredModel):
             check.real_number(weight, "prior_weight"),
         )
 
-    def _prepare(self, lesson: Lesson) -> None:
-        runs, loss = lesson.runs, self._training()[0]
-        if lesson.local_steps > 1:
+    def _prepare(self, settings: TrainingSettings) -> None:
+        runs, loss = settings.runs, self._training()[0]
+        if settings.local_steps > 1:
             raise ValueError("local_steps merges Gaussian posteriors, which only a Network has.")
         if loss == "cross_entropy":
             runs.ranks.together(lambda: _check_probabilities(runs.used(runs.y), runs.noise_std))
         if runs.noise_std is not None:
             self._levels[:], self._noise_share = self._known_noise(runs), None
         self._reports_noise = loss == "gaussian" or runs.noise_std is not None
-        self._n_rows = runs.n_total + (0 if lesson.shuffled else self._n_rows)
+        self._n_rows = runs.n_total + (0 if settings.shuffled else self._n_rows)
 
     def _learners(self) -> list[Learner]:
         loss, passes, rate, prior_weight = self._training()
         method, parameters, precision = self._method, self._parameters, self._parameters.precision()
         return [
-            Descent(
+            Adam(
                 weights,
                 parameters.of_member(parameters.moments, member),
                 parameters.steps[member:],
@@ -163,10 +163,16 @@ class SampledNetwork(LayeredModel):
         return check.whole_number(samples, "samples", most=2**24)
 
     def _run(
-        self, x: Array, count: int, first: int = 0, twin: bool = False, slopes: Array | None = None
+        self,
+        x: Array,
+        count: int,
+        first: int = 0,
+        twin: bool = False,
+        slopes: Array | None = None,
+        dtype: DTypeLike = np.float64,
     ) -> Array:
         """(count, n, Y). A twin has the same draws but for those of constant stds."""
-        rows, values = check.as_floats(x, "x"), np.empty((count, len(x), self.n_outputs))
+        rows, values = check.as_floats(x, "x"), np.empty((count, len(x), self.n_outputs), dtype)
         keys, work = (self.seed, self.seed ^ (1 << 62 if twin else 0)), self._plan.work
         arguments = self._parameters.members, rows, *keys, first, values, slopes
         if len(x) and not run_kernel(
@@ -203,10 +209,13 @@ class SampledNetwork(LayeredModel):
 
     def sample(self, x: ArrayLike, samples: int = SAMPLES) -> Array:
         """(samples, n, Y): the outputs at each index. All rows share the indices."""
-        count = self._count(samples)
-        size = count * self.n_outputs
-        (values,) = self._over_slabs(x, size, lambda rows: (self._run(rows, count).swapaxes(0, 1),))
-        return self._shaped(values.swapaxes(0, 1))
+        count, rows = self._count(samples), self._rows(x)
+        size = self._dtype.itemsize * count * len(rows) * self.n_outputs
+        require_memory(size, "The samples", "Take fewer samples, or pass fewer rows.")
+        try:
+            return self._shaped(self._run(rows, count, dtype=self._dtype))
+        except FloatingPointError:
+            raise self._overflow(rows) from None
 
     def _layer_noise(self, rows: Array, values: Array, var: Array) -> Array:
         """The part of the samples' variance that is noise."""

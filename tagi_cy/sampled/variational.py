@@ -7,12 +7,12 @@ from typing import Literal, Unpack, final
 import numpy as np
 from numpy.typing import ArrayLike
 
-from tagi_cy import _validation as check
-from tagi_cy._model import Layerwise
+from tagi_cy._core.model import Layerwise
+from tagi_cy._core.propagation import GaussianInputs, propagate
 from tagi_cy._network import at_means
-from tagi_cy._propagation import GaussianInputs, propagate
 from tagi_cy._results import Moments, Prediction
-from tagi_cy._types import RULES, Array, State
+from tagi_cy._utils import validation as check
+from tagi_cy._utils.types import RULES, Array, State
 from tagi_cy.layers import Layer, Residual, Variational
 from tagi_cy.layers._base import Builder, walk
 from tagi_cy.sampled.network import SAMPLES, WEAK_PRIOR, Options, SampledNetwork, stored_cov
@@ -45,7 +45,7 @@ class VariationalNetwork(SampledNetwork):
         stds = [layer.std for layer in walk(self._layers) if isinstance(layer, Variational)]
         if not stds:
             raise ValueError("A VariationalNetwork needs a layer such as VariationalLinear.")
-        self._has_doubt, self._has_noise = None in stds, any(stds)
+        self._has_epistemic, self._has_noise = None in stds, any(stds)
 
     def _settings(self) -> State:
         return {}
@@ -55,7 +55,7 @@ class VariationalNetwork(SampledNetwork):
 
     def _layer_noise(self, rows: Array, values: Array, var: Array) -> Array:
         """With both kinds of layer, half the squared change when only the noise is drawn anew."""
-        if not (self._has_doubt and self._has_noise):
+        if not (self._has_epistemic and self._has_noise):
             return var * self._has_noise
         change = self._run(rows, len(values), twin=True) - values
         return np.asarray(np.minimum(np.mean(change**2, axis=0) / 2, var))
@@ -91,7 +91,7 @@ class VariationalNetwork(SampledNetwork):
             inputs = GaussianInputs(check.as_floats(rows, "x"), known, None)
             whole = self._moments(inputs, True)
             noise = whole.var * self._has_noise
-            if self._has_doubt and self._has_noise:
+            if self._has_epistemic and self._has_noise:
                 noise = (whole.var - self._moments(inputs, True, noisy=False).var).clip(0)
             return whole.mean, whole.var, noise, *[whole.cov] * with_cov
 

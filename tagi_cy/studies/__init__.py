@@ -1,18 +1,22 @@
 """The questions that an engineer asks of any model."""
 
-from tagi_cy._model import ReliabilityWarning
-from tagi_cy.studies._exceedance import exceedance
-from tagi_cy.studies._gradient import gradient
+from tagi_cy.studies._exceedance import Exceedance, exceedance
+from tagi_cy.studies._gradient import Gradient, gradient
 from tagi_cy.studies._inputs import Inputs
-from tagi_cy.studies._inverse import infer_inputs
-from tagi_cy.studies._minimize import minimize
-from tagi_cy.studies._propagate import propagate
-from tagi_cy.studies._sobol import sobol
+from tagi_cy.studies._inverse import Inference, infer_inputs
+from tagi_cy.studies._minimize import Minimum, minimize
+from tagi_cy.studies._propagate import Propagation, propagate
+from tagi_cy.studies._sobol import Indices, sobol
 from tagi_cy.studies._suggest import suggest
 
 __all__ = [
+    "Exceedance",
+    "Gradient",
+    "Indices",
+    "Inference",
     "Inputs",
-    "ReliabilityWarning",
+    "Minimum",
+    "Propagation",
     "exceedance",
     "gradient",
     "infer_inputs",

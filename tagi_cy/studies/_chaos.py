@@ -9,7 +9,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from tagi_cy._types import Array
+from tagi_cy._utils.types import Array
 
 TERMS = 256
 POINTS = 2048

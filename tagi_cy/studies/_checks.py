@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from tagi_cy._model import Model, ReliabilityWarning
-from tagi_cy._types import Array
+from tagi_cy._core.model import Model, ReliabilityWarning
+from tagi_cy._utils.types import Array
 from tagi_cy.studies._inputs import Inputs
 
 LEAST_Q2 = 0.8

@@ -2,20 +2,23 @@
 
 import numpy as np
 
-from tagi_cy._compile import is_dense
-from tagi_cy._network import Network
-from tagi_cy.layers import Linear
+from tagi_cy._core.compile import is_dense
+from tagi_cy._core.model import FixedNetwork
+from tagi_cy.layers import Linear, Residual
+from tagi_cy.layers._base import walk
 from tagi_cy.studies._checks import Study
 from tagi_cy.studies._inputs import Inputs
 
 
-def exact_network(study: Study, inputs: Inputs, tolerance: float) -> tuple[Network, float] | None:
+def exact_network(
+    study: Study, inputs: Inputs, tolerance: float
+) -> tuple[FixedNetwork, float] | None:
     """A network of at most one hidden layer that is the model's mean, and how far from it that
     is, over the output's std. Uncertain first-layer parameters round off the kinks a little, so
     the distance is measured, and must be within the tolerance."""
     if inputs.gaussian_moments() is None or (form := study.model.layerwise()) is None:
         return None
-    layers = form.network.layers
+    layers = [layer for layer in walk(form.network.layers) if not isinstance(layer, Residual)]
     hidden = sum(not isinstance(layer, Linear) for layer in layers)
     if form.before or form.after or not is_dense(layers) or hidden > 1:
         return None

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tagi_cy._model import Model
-from tagi_cy._points import normal_points, sobol_engine
-from tagi_cy._types import Array
+from tagi_cy._core.model import Model
+from tagi_cy._utils.points import normal_points, sobol_engine
+from tagi_cy._utils.types import Array
 from tagi_cy.studies._checks import Study, position
 from tagi_cy.studies._inputs import Inputs
 from tagi_cy.studies._sampling import REPLICATES, error_of
@@ -60,7 +60,7 @@ def signed_margin(threshold: float, below: bool) -> Callable[[Array], Array]:
 @dataclass(frozen=True, repr=False)
 class Exceedance:
     probability: float
-    interval: tuple[float, float]  # at 95%, from the model's doubt and the sampling error
+    interval: tuple[float, float]  # at 95%, from epistemic uncertainty and sampling error
     error: float  # the sampling error alone, at 95%
     event: str
     notes: list[str]

@@ -5,9 +5,9 @@ import itertools
 import numpy as np
 from numpy.typing import ArrayLike
 
-from tagi_cy import _validation as check
-from tagi_cy._model import Model
-from tagi_cy._types import Array
+from tagi_cy._core.model import Model
+from tagi_cy._utils import validation as check
+from tagi_cy._utils.types import Array
 from tagi_cy.studies._checks import Study, table
 from tagi_cy.studies._inputs import Inputs
 
@@ -29,7 +29,7 @@ class Gradient:
 
 
 def gradient(model: Model, x: ArrayLike | Inputs, *, seed: int = 0) -> Gradient:
-    """dy/dx at the points x (n, X), where the std is the model's doubt about it.
+    """dy/dx at the points x (n, X), where the std is the epistemic uncertainty.
 
     Given `Inputs`, it is averaged over them, and the std includes its variation across them.
     """
@@ -45,5 +45,5 @@ def gradient(model: Model, x: ArrayLike | Inputs, *, seed: int = 0) -> Gradient:
         slopes = model.jacobian(points[rows]) - first
         sums += slopes.sum(axis=0), np.sum(slopes**2, axis=0)
     mean, second = sums / len(points)
-    doubt = model.jacobian_var(points[:256]).mean(axis=0)
-    return Gradient(study, first + mean, np.maximum(second - mean**2, 0) + doubt)
+    epistemic = model.jacobian_var(points[:256]).mean(axis=0)
+    return Gradient(study, first + mean, np.maximum(second - mean**2, 0) + epistemic)

@@ -8,10 +8,10 @@ from typing import Any, Literal, final
 import numpy as np
 from numpy.typing import ArrayLike
 
-from tagi_cy import _validation as check
-from tagi_cy._points import sobol_engine, square_root, unit_points
-from tagi_cy._propagation import read_covariance
-from tagi_cy._types import Array, Names
+from tagi_cy._core.propagation import read_covariance
+from tagi_cy._utils import validation as check
+from tagi_cy._utils.points import sobol_engine, square_root, unit_points
+from tagi_cy._utils.types import Array, Names
 
 
 class _Marginal:

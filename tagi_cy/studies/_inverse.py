@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from tagi_cy import _validation as check
-from tagi_cy._model import Model
-from tagi_cy._points import normal_points, sobol_engine, square_root, white_points
-from tagi_cy._types import Array
+from tagi_cy._core.model import Model
+from tagi_cy._utils import validation as check
+from tagi_cy._utils.points import normal_points, sobol_engine, square_root, white_points
+from tagi_cy._utils.types import Array
 from tagi_cy.studies._checks import Study, position, table
 from tagi_cy.studies._inputs import Inputs
 
@@ -52,8 +52,8 @@ class _Belief:
 def _condition(
     residual: Callable[[Array], Array], noise: Callable[[Array], Array], start: Array, points: Array
 ) -> _Belief:
-    """Fit a plane to the outputs under the current belief, from their cross-covariance with the
-    inputs; condition the prior on that plane; and repeat. What the plane misses counts as noise."""
+    """Linearise the outputs under the current belief, from their cross-covariance with the
+    inputs; condition the prior on that; and repeat. What the linearisation misses is noise."""
     width = len(start)
     mean, cov, pace, last = start, 0.01 * np.eye(width), 1.0, np.inf
     for _ in range(MOST_ITERATIONS):
@@ -74,7 +74,7 @@ def _condition(
             mean, cov = mean + step, new_cov
             break
         pace, last = (max(pace / 2, 0.05) if change > last else min(pace * 1.3, 1)), change
-        # A plane is not to be trusted for more than a prior std.
+        # A linearisation is not to be trusted for more than a prior std.
         share = pace / max(1, np.max(abs(step)) / 2)
         mean, cov = mean + share * step, cov + share * (new_cov - cov)
     surprise = float(innovation @ np.linalg.solve(total, innovation))
@@ -94,7 +94,8 @@ def infer_inputs(
     """The posterior of the inputs, given the outputs `y` (Y,), with NaN for those not measured.
 
     `y` may be a dict by name. `noise_std` is the measurements' error, the model's noise by default;
-    the model's doubt is added to it. `fixed` maps inputs, by name or position, to known values.
+    the epistemic variance is added to it. `fixed` maps inputs, by name or position, to known
+    values.
     """
     from scipy.special import chdtri
 
@@ -122,8 +123,8 @@ def infer_inputs(
     spread = values.var(axis=0)
 
     def noise(point: Array) -> Array:
-        _, doubt, own = study.moments(prior.from_normal(point[None]))
-        total = doubt + (own if noise_std is None else np.square(noise_std))
+        _, epistemic, own = study.moments(prior.from_normal(point[None]))
+        total = epistemic + (own if noise_std is None else np.square(noise_std))
         return np.asarray(total[0, seen] + 1e-14 * spread + 1e-300)
 
     # Start from likely points that come near the target and lie apart.

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tagi_cy._model import Model
-from tagi_cy._points import sobol_engine
-from tagi_cy._types import Array
+from tagi_cy._core.model import Model
+from tagi_cy._utils.points import sobol_engine
+from tagi_cy._utils.types import Array
 from tagi_cy.studies._checks import Study, position, table
 from tagi_cy.studies._inputs import Inputs
 
@@ -19,7 +19,7 @@ MOST_ITERATIONS = 100
 class Minimum:
     x: Array
     value: float
-    std: float  # the model's doubt about that value
+    std: float  # the epistemic std of that value
     converged: bool
     names: tuple[str, ...]
     notes: list[str]
@@ -88,7 +88,7 @@ def minimize(
     _, converged, unit = min(results, key=lambda result: result[0])
     x = low + unit * (high - low)
     if not converged:
-        study.note(f"The search had not settled after {MOST_ITERATIONS} steps.")
+        study.note(f"The search had not converged after {MOST_ITERATIONS} steps.")
     study.check_range(x[None], "the best inputs")
     mean, var, _ = study.moments(x[None])
     names = tuple(study.input_names)

@@ -6,11 +6,11 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import ArrayLike
 
-from tagi_cy import _validation as check
-from tagi_cy._limits import require_memory
-from tagi_cy._model import Model
-from tagi_cy._points import normal_points, sobol_engine, square_root
-from tagi_cy._types import Array
+from tagi_cy._core.model import Model
+from tagi_cy._runtime.limits import require_memory
+from tagi_cy._utils import validation as check
+from tagi_cy._utils.points import normal_points, sobol_engine, square_root
+from tagi_cy._utils.types import Array
 from tagi_cy.studies._checks import Study, table
 from tagi_cy.studies._closed_form import exact_network
 from tagi_cy.studies._inputs import Inputs
@@ -22,7 +22,7 @@ LEVELS = 0.025, 0.5, 0.975
 
 class Propagation:
     """The outputs' `mean`, `var`, `std` and `cov`, where `var` is the sum of three parts:
-    `input_var`, from the inputs; `epistemic_var`, the model's doubt; and `noise_var`.
+    `input_var`, from the inputs; `epistemic_var`, from the model; and `noise_var`.
 
     `method` says how they were found. `error` bounds that of the mean and of the input part's
     std, at 95% and over that std; it is NaN for layer-wise moments, whose error is unknown.

@@ -4,12 +4,12 @@ from collections.abc import Callable
 
 import numpy as np
 
-from tagi_cy._points import sobol_engine, unit_points
-from tagi_cy._types import Array
+from tagi_cy._utils.points import sobol_engine, unit_points
+from tagi_cy._utils.types import Array
 
 REPLICATES = 8  # independent scramblings, whose scatter gives the error
 STUDENT = 2.36  # the 95% point for that many
-STAND_IN_COST = 0.25  # of the model's, at most
+CONTROL_COST = 0.25  # of the model's, at most
 Sums = Callable[[Array], Array]
 
 
@@ -49,11 +49,11 @@ def refine(
     error over the tolerance, is at most one, or would pass `most`.
 
     `sums` adds up its quantities over a block of uniform points (n, width). If those are of a cheap
-    stand-in, `correction` adds up the model's less its own, and gets only the points that it needs.
+    control variate, `correction` adds up the model's less its own, on as few points as it needs.
     """
     terms = {_Term(sums, width, [seed], block, least): 1.0}  # with the cost of a point
     if correction is not None:
-        terms = dict.fromkeys(terms, STAND_IN_COST)
+        terms = dict.fromkeys(terms, CONTROL_COST)
         terms[_Term(correction, width, [seed, REPLICATES + 1], block, least)] = 1.0
     while True:
         averages = np.sum([term.averages for term in terms], axis=0)

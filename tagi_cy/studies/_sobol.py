@@ -2,17 +2,17 @@
 
 import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from tagi_cy._model import Model
+from tagi_cy._core.model import FixedNetwork, Model
 from tagi_cy._network import Network
-from tagi_cy._points import sobol_engine, unit_points
-from tagi_cy._runtime import serial_blas
-from tagi_cy._types import Array
-from tagi_cy.layers import Linear
+from tagi_cy._runtime.blas import serial_blas
+from tagi_cy._utils.points import sobol_engine, unit_points
+from tagi_cy._utils.types import Array
+from tagi_cy.layers import Layer, Linear, Residual
 from tagi_cy.studies._chaos import POINTS, Chaos
 from tagi_cy.studies._checks import Study, table
 from tagi_cy.studies._closed_form import exact_network
@@ -21,7 +21,7 @@ from tagi_cy.studies._sampling import REPLICATES, check_tolerance, error_of, ref
 
 MOST_EVALUATIONS = 2**24
 DRAWS = 16
-MOST_GAP = 0.005  # of the variance, between a model and its stand-in
+MOST_GAP = 0.005  # of the variance, between a model and its control variate
 Function = Callable[[Array], Array]
 
 
@@ -31,17 +31,24 @@ def _shares(parts: Array, total: Array, centre: Array) -> Array:
     return np.asarray(np.where(varies, parts / np.where(varies, total, 1), 0))
 
 
+def _doubled(layers: Sequence[Layer]) -> list[Layer]:
+    """Two copies side by side."""
+    twins = list(layers)
+    for index, layer in enumerate(layers):
+        if isinstance(layer, Residual):
+            twins[index] = Residual(_doubled(layer.layers), _doubled(layer.shortcut))
+        elif isinstance(layer, Linear):
+            twin = twins[index] = Linear(2 * layer.n_inputs, 2 * layer.n_outputs)
+            twin.weight_mean = np.kron(np.eye(2), layer.weight_mean)
+            twin.bias_mean = np.tile(layer.bias_mean, 2)
+    return twins
+
+
 class _ClosedForm:
     """Var E[Y | X_u] is the covariance of two copies of the network that share the inputs u."""
 
-    def __init__(self, network: Network, mean: Array, cov: Array) -> None:
-        layers = list(network.layers)
-        for index, layer in enumerate(layers):
-            if isinstance(layer, Linear):
-                twin = layers[index] = Linear(2 * layer.n_inputs, 2 * layer.n_outputs)
-                twin.weight_mean = np.kron(np.eye(2), layer.weight_mean)
-                twin.bias_mean = np.tile(layer.bias_mean, 2)
-        self.pair = Network(layers, input_shape=(2 * len(mean),))
+    def __init__(self, network: FixedNetwork, mean: Array, cov: Array) -> None:
+        self.pair = Network(_doubled(network.layers), input_shape=(2 * len(mean),))
         self.mean, self.var = np.tile(mean, 2), np.diag(cov)
 
     def shares(self, subsets: Array) -> Array:
@@ -124,7 +131,7 @@ class Indices:
         levels = _halves(u)
         return self._inputs.from_unit(np.vstack(list(levels))).reshape(levels.shape)
 
-    def _stand_in(self) -> Function | None:
+    def _rough_control(self) -> Function | None:
         """The model's cheap form, if it is close enough to carry most of the sampling."""
         if (rough := self._study.model.rough_mean()) is None:
             return None
@@ -178,7 +185,7 @@ class Indices:
     def _sample(self, tolerance: float) -> None:
         self._tolerance = tolerance
         chaos = self._chaos = self._control()
-        self._rough = None if chaos else self._stand_in()
+        self._rough = None if chaos else self._rough_control()
 
         def errors(averages: Array) -> Array:
             return error_of(np.array([_indices(each, self._centre) for each in averages]))
@@ -228,13 +235,13 @@ class Indices:
             _indices(_pick_and_freeze(function, points, self._centre) / size, self._centre)
             for function in (self._study.mean, *draws)
         )
-        doubt = 2.13**2 * np.mean((np.array(others) - centre) ** 2, axis=0)
-        half = np.sqrt(self._errors**2 + doubt)
+        epistemic = 2.13**2 * np.mean((np.array(others) - centre) ** 2, axis=0)
+        half = np.sqrt(self._errors**2 + epistemic)
         return np.split(np.clip([self._both - half, self._both + half], 0, 1), 2, axis=1)
 
     @property
     def first_interval(self) -> tuple[Any, ...]:
-        """(low, high) at 95%, from the model's doubt and the computation's error."""
+        """(low, high) at 95%, from epistemic uncertainty and the computation's error."""
         return tuple(map(self._by_output, self._intervals[0]))
 
     @property

@@ -5,10 +5,10 @@ from typing import Literal
 
 import numpy as np
 
-from tagi_cy import _validation as check
-from tagi_cy._model import Model
-from tagi_cy._points import sobol_engine
-from tagi_cy._types import Array
+from tagi_cy._core.model import Model
+from tagi_cy._utils import validation as check
+from tagi_cy._utils.points import sobol_engine
+from tagi_cy._utils.types import Array
 from tagi_cy.studies._checks import Study, position
 from tagi_cy.studies._exceedance import signed_margin, subset_simulation
 from tagi_cy.studies._inputs import Inputs
@@ -39,14 +39,14 @@ def _choose(x: Array, var: Array, draws: Array, worth: Callable[[Array], Array],
 
 
 def _near_threshold(study: Study, inputs: Inputs, k: int, threshold: float, seed: int) -> Array:
-    """Likely inputs whose side of the threshold is in doubt, however far out that is."""
+    """Likely inputs whose side of the threshold is uncertain, however far out that is."""
     margin = signed_margin(threshold, below=False)
 
-    def doubt(u: Array) -> Array:
+    def uncertainty(u: Array) -> Array:
         mean, var, _ = study.moments(inputs.from_normal(u))
         return np.asarray(2 * np.sqrt(var[:, k]) - abs(margin(mean[:, k])))
 
-    points = subset_simulation(doubt, len(inputs), 2**13, [seed])[1]
+    points = subset_simulation(uncertainty, len(inputs), 2**13, [seed])[1]
     return inputs.from_normal(np.unique(points, axis=0))
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tagi_cy._types import Array, State
+from tagi_cy._utils.types import Array, State
 from tagi_cy.surrogate.data import TINY, Data, HeldOut
 from tagi_cy.surrogate.folds import group_equal_rows
 from tagi_cy.surrogate.noise_shape import NoiseShape
@@ -104,7 +104,7 @@ def _flat_share(squares: Array, var: Array, noise: Array) -> float:
 
 def _least_scale(rows: Data, var: Array) -> Array:
     """Under known noise a fit may explain nothing, and then has no variance. But n residuals cannot
-    tell a variance of noise · √(2/n), their standard error, from none, and even a plane would
+    tell a variance of noise · √(2/n), their standard error, from none, and even a linear fit would
     leave noise · inputs/n."""
     assert rows.noise is not None
     n, n_inputs = rows.x.shape

@@ -16,9 +16,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tagi_cy import _validation as check
-from tagi_cy._runtime import parallel_map
-from tagi_cy._types import Array, State
+from tagi_cy._runtime.threads import parallel_map
+from tagi_cy._utils import validation as check
+from tagi_cy._utils.types import Array, State
 from tagi_cy.surrogate.data import Data, Job
 from tagi_cy.surrogate.member import Member, restore_member, scaled_difference_var
 from tagi_cy.surrogate.settings import Settings

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tagi_cy._types import Array, Indices
+from tagi_cy._utils.types import Array, Indices
 from tagi_cy.surrogate.calibration import Final
 from tagi_cy.surrogate.committee import Committee, Rule, Seat
 from tagi_cy.surrogate.data import MOST_RESIDUALS, TINY, Data, HeldOut, Job

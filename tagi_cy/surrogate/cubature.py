@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from tagi_cy._limits import require_memory
-from tagi_cy._model import Model
-from tagi_cy._points import white_points
-from tagi_cy._propagation import GaussianInputs
+from tagi_cy._core.model import Model
+from tagi_cy._core.propagation import GaussianInputs
 from tagi_cy._results import Moments
-from tagi_cy._types import Array
+from tagi_cy._runtime.limits import require_memory
+from tagi_cy._utils.points import white_points
+from tagi_cy._utils.types import Array
 
 PAIRS = 1024
 VARIANCE_POINTS = 64  # the first ones, over which the epistemic variance is averaged

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from tagi_cy._checkpoint import Journal
-from tagi_cy._limits import empty_table
-from tagi_cy._ranks import ALONE, Ranks
-from tagi_cy._runtime import parallel_map
-from tagi_cy._types import Array, Indices
-from tagi_cy._validation import slabs
+from tagi_cy._io.checkpoint import Journal
+from tagi_cy._runtime.limits import empty_table
+from tagi_cy._runtime.ranks import ALONE, Ranks
+from tagi_cy._runtime.threads import parallel_map
+from tagi_cy._utils.types import Array, Indices
+from tagi_cy._utils.validation import slabs
 from tagi_cy.surrogate.folds import first_of_each
 from tagi_cy.surrogate.settings import Settings
 

@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tagi_cy._ranks import Ranks
-from tagi_cy._types import Array, Indices
+from tagi_cy._runtime.ranks import Ranks
+from tagi_cy._utils.types import Array, Indices
 from tagi_cy.surrogate.data import sample_rows
 from tagi_cy.surrogate.folds import (
     Folds,

@@ -7,7 +7,7 @@ from typing import Self, final
 import numpy as np
 
 from tagi_cy._network import Network
-from tagi_cy._types import Array, State
+from tagi_cy._utils.types import Array, State
 from tagi_cy.surrogate.data import Data, HeldOut, Job
 from tagi_cy.surrogate.folds import Folds, all_but
 from tagi_cy.surrogate.layerwise import stack_of
@@ -54,7 +54,7 @@ class Diagonal(Member):
         return self.network.jacobian(x)
 
     def layered(self) -> Layered:
-        return Layered(stack_of(self.network))
+        return Layered([stack_of(self.network)])
 
     def description(self) -> Description:
         return Description("DIAGONAL", self.network, {})

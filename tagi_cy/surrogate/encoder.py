@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tagi_cy import _validation as check
-from tagi_cy._ranks import Ranks
-from tagi_cy._types import Array, Indices, State
+from tagi_cy._runtime.ranks import Ranks
+from tagi_cy._utils import validation as check
+from tagi_cy._utils.types import Array, Indices, State
 from tagi_cy.surrogate.data import sample_rows
 from tagi_cy.surrogate.scaling import Scaling, spans_decades
 from tagi_cy.surrogate.settings import Settings

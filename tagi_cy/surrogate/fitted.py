@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from tagi_cy import _validation as check
-from tagi_cy._model import Layerwise
-from tagi_cy._runs import Columns
-from tagi_cy._runtime import map_rows, serial_blas
-from tagi_cy._types import Array, State
+from tagi_cy._core.model import Layerwise
+from tagi_cy._core.runs import Columns
+from tagi_cy._runtime.blas import serial_blas
+from tagi_cy._runtime.threads import map_rows
+from tagi_cy._utils import validation as check
+from tagi_cy._utils.types import Array, State
 from tagi_cy.layers import Activation
 from tagi_cy.surrogate.calibration import Calibration
 from tagi_cy.surrogate.committee import Committee
@@ -132,20 +133,22 @@ class Fitted:
         """The members side by side. If all around them is linear, it is folded in."""
         committee, inputs, outputs = self.committee, self.encoder.scaling, self.transform.scaling
         parts = [seat.member.layered() for seat in committee.seats]
-        stack = side_by_side([part.stack for part in parts], activation)
         curved = len(self.encoder.logged) or len(self.transform.special)
         if not (
             curved or np.isfinite(committee.reach).any() or any(p.before or p.after for p in parts)
         ):
-            spread = np.tile(np.diag(inputs.inverse), len(parts))
-            mixing = np.vstack(
-                [
-                    np.eye(len(seat.weight), len(outputs.scale), seat.first) * seat.weight[:, None]
-                    for seat in committee.seats
-                ]
+            entry, n = (
+                (np.diag(inputs.inverse), -inputs.centre * inputs.inverse),
+                len(outputs.scale),
             )
-            ends = (spread, -inputs.centre @ spread), (mixing * outputs.scale, outputs.centre)
-            return Layerwise(fixed_network(between(ends[0], stack, ends[1]), activation))
+            stacks = [
+                between(entry, stack, (mixing * outputs.scale, np.zeros(n)))
+                for seat, part in zip(committee.seats, parts, strict=True)
+                for mixing in [np.eye(len(seat.weight), n, seat.first) * seat.weight[:, None]]
+                for stack in part.stacks
+            ]
+            stacks[0][-1][-1] += outputs.centre
+            return Layerwise(fixed_network(stacks, activation))
 
         def before(x: Array) -> Array:
             rows = self.encoder(x)
@@ -159,7 +162,7 @@ class Fitted:
             ]
             return self.transform.restore(committee.rule.mean(committee.stacked(means, len(g))))
 
-        return Layerwise(fixed_network(stack, activation), before, after)
+        return Layerwise(fixed_network(side_by_side(parts), activation), before, after)
 
     def state(self) -> State:
         return {

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from tagi_cy._runs import Columns
-from tagi_cy._types import Array
+from tagi_cy._core.runs import Columns
+from tagi_cy._utils.types import Array
 from tagi_cy.surrogate.calibration import calibrate
 from tagi_cy.surrogate.cross_fit import CrossFit, Unseen
 from tagi_cy.surrogate.data import Data, Job

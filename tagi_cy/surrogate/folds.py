@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tagi_cy._types import Array, Indices
+from tagi_cy._utils.types import Array, Indices
 
 Folds = list[Indices]
 

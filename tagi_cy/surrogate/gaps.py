@@ -9,9 +9,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tagi_cy import _validation as check
-from tagi_cy._ranks import Ranks
-from tagi_cy._types import Array, Indices, State
+from tagi_cy._runtime.ranks import Ranks
+from tagi_cy._utils import validation as check
+from tagi_cy._utils.types import Array, Indices, State
 from tagi_cy.surrogate.data import Data, sample_rows
 from tagi_cy.surrogate.design import Design
 

@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tagi_cy import _validation as check
-from tagi_cy._kernels.evidence import LEAST_NUGGET, Evidence
-from tagi_cy._runtime import kernel_table
-from tagi_cy._types import Array
+from tagi_cy._kernels.laplace.evidence import LEAST_NUGGET, Evidence
+from tagi_cy._runtime.simd import kernel_table
+from tagi_cy._utils import validation as check
+from tagi_cy._utils.types import Array
 from tagi_cy.surrogate.data import Rows, some_of
 
 STEPS = 60
@@ -60,7 +60,7 @@ class Hyperparameters:
     covariance: Covariance
     mode: Array
     origin: Array  # (X + 1,), the output's last
-    bends: Array  # likewise
+    kappas: Array  # likewise
     ceiling: float
     metric: Array  # (1 + rank, X)
     signal: float
@@ -71,8 +71,8 @@ class Hyperparameters:
     cost: float  # −log posterior, comparable between transforms of the same rows
 
     def _warped(self, table: Array, columns: slice) -> Array:
-        bends = self.bends[columns]
-        return np.asarray(np.log1p((table - self.origin[columns]) * bends) / bends)
+        kappas = self.kappas[columns]
+        return np.asarray(np.log1p((table - self.origin[columns]) * kappas) / kappas)
 
     def coordinates(self, x: Array) -> Array:
         t = self._warped(x, slice(-1))
@@ -80,7 +80,7 @@ class Hyperparameters:
 
     def _slopes(self, y: Array) -> Array:
         """Of the output by its warped value."""
-        return np.asarray(1 + self.bends[-1] * (y - self.origin[-1]))
+        return np.asarray(1 + self.kappas[-1] * (y - self.origin[-1]))
 
     def latent(self, rows: Rows) -> tuple[Array, Array]:
         """The warped outputs and their noise variances."""
@@ -183,12 +183,12 @@ def learn(
     q = search.values
     p = np.append(q[d : 2 * d], q[-4])
     p[abs(p) < 1e-6] = 1e-6
-    bends = np.sign(p) * np.expm1(abs(p)) / span
-    units = p / bends  # of a warp log(1 + κ x)/κ, in which the unit range is one
+    kappas = np.sign(p) * np.expm1(abs(p)) / span
+    units = p / kappas  # of a warp log(1 + κ x)/κ, in which the unit range is one
     metric = np.vstack([np.exp(-q[:d]), q[2 * d : -4].reshape(d, rank).T]) / units[:-1]
     nugget, trend, c = np.exp(q[-3:])
     return Hyperparameters(
-        *(covariance, search.mode, low + span * (p < 0), bends),
+        *(covariance, search.mode, low + span * (p < 0), kappas),
         *(float(abs(p[-1]) + np.log(2)), np.ascontiguousarray(metric)),
         float(search.variance * units[-1] ** 2),
         *(float(nugget + LEAST_NUGGET), float(trend)),

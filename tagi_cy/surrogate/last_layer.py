@@ -7,10 +7,10 @@ from typing import Self, final
 import numpy as np
 
 from tagi_cy._network import Network
-from tagi_cy._types import Array, State
+from tagi_cy._utils.types import Array, State
 from tagi_cy.surrogate.data import Data, HeldOut, Job
 from tagi_cy.surrogate.folds import Folds, all_but, fold_numbers
-from tagi_cy.surrogate.layerwise import fixed_network, stack_of, with_plane
+from tagi_cy.surrogate.layerwise import fixed_network, stack_of
 from tagi_cy.surrogate.member import (
     Description,
     Finished,
@@ -20,9 +20,9 @@ from tagi_cy.surrogate.member import (
     Stack,
     Trainer,
 )
-from tagi_cy.surrogate.plane import MOST_INPUTS, Plane, PlaneFit
 from tagi_cy.surrogate.regression import Regression, Sums, each_output, pooled, regress
 from tagi_cy.surrogate.settings import Settings
+from tagi_cy.surrogate.trend import MOST_INPUTS, Trend, TrendFit
 from tagi_cy.surrogate.wide import FEW, Features, WideTraining, describe_network
 
 # Each costs a decomposition. More outputs weigh the rows by the mean of their learned patterns.
@@ -55,10 +55,10 @@ class LastLayer(Member):
     name = "last_layer"
 
     features: Features
-    sums: Sums  # of what the plane leaves to the network
+    sums: Sums  # of what the trend leaves to the network
     levels: Array  # (Y,): what each row's noise is relative to
     output: Regression  # as it enters a prediction
-    plane: Plane | None = None
+    trend: Trend | None = None
 
     @classmethod
     def solve(
@@ -66,28 +66,28 @@ class LastLayer(Member):
         features: Features,
         sums: Sums,
         levels: Array,
-        plane: Plane | None,
+        trend: Trend | None,
         known: bool,
         job: Job,
     ) -> Self:
-        floor = known * _rest_levels(levels, plane, known)
+        floor = known * _rest_levels(levels, trend, known)
         output = regress(sums, floor, job.settings.prior_scale)[0]
-        if plane is not None:
-            weights = output.weights * (plane.trust * plane.unit)[:, None]
+        if trend is not None:
+            weights = output.weights * (trend.trust * trend.unit)[:, None]
             output = Regression(
-                output.bases, output.variances * plane.variance_factor[:, None], weights
+                output.bases, output.variances * trend.variance_factor[:, None], weights
             )
-        return cls(features, sums, levels, output, plane)
+        return cls(features, sums, levels, output, trend)
 
     def updated(self, every: Data | None, new: Data, job: Job) -> Self:
-        plane = self.plane and self.plane.updated(new, self.levels, job)
-        own = _rest_levels(self.levels, plane, new.known)
-        sums = self.sums + _sums(self.features, plane.rest(new) if plane else new, own, job)
-        return self.solve(self.features, sums, self.levels, plane, new.known, job)
+        trend = self.trend and self.trend.updated(new, self.levels, job)
+        own = _rest_levels(self.levels, trend, new.known)
+        sums = self.sums + _sums(self.features, trend.rest(new) if trend else new, own, job)
+        return self.solve(self.features, sums, self.levels, trend, new.known, job)
 
     def _mean(self, x: Array, phi: Array) -> Array:
         mean = phi @ self.output.weights.T
-        return mean if self.plane is None else mean + self.plane(x)
+        return mean if self.trend is None else mean + self.trend(x)
 
     def mean(self, x: Array) -> Array:
         return self._mean(x, self.features(x))
@@ -101,22 +101,19 @@ class LastLayer(Member):
 
     @property
     def stack(self) -> Stack:
-        """The mean without the plane."""
+        """The mean without the trend."""
         return [*stack_of(self.features.network)[:-1], self.output.weights.T]
 
     @functools.cached_property
     def _mean_network(self) -> Network:
-        return fixed_network(self.stack, self.features.network.layers[1])
+        return fixed_network([self.stack], self.features.network.layers[1])
 
     def jacobian(self, x: Array) -> Array:
         slopes = self._mean_network.jacobian(x)
-        return slopes if self.plane is None else slopes + self.plane.matrix[:-1].T
+        return slopes if self.trend is None else slopes + self.trend.matrix[:-1].T
 
     def layered(self) -> Layered:
-        stack, activation = self.stack, self.features.network.layers[1]
-        if self.plane is not None:
-            stack = with_plane(stack, self.plane.matrix, activation)
-        return Layered(stack)
+        return Layered([self.stack] + ([] if self.trend is None else [[self.trend.matrix]]))
 
     def deviation(self, rng: np.random.Generator) -> Function:
         bases, variances, _ = self.output
@@ -127,8 +124,8 @@ class LastLayer(Member):
         bases, variances, _ = self.output
         fields: dict[str, Array | float] = {"n_bases": len(bases), "size": 2 * self.features.size}
         fields |= {"bases": bases, "variances": variances}
-        if self.plane is not None:
-            fields["trend"] = self.plane.matrix
+        if self.trend is not None:
+            fields["trend"] = self.trend.matrix
         return Description("LAST_LAYER", self._mean_network, fields)
 
     @property
@@ -138,50 +135,50 @@ class LastLayer(Member):
     def label(self) -> str:
         return describe_network(
             self.features.network, self.widths[1]
-        ) + " and a linear trend" * bool(self.plane)
+        ) + " and a linear trend" * bool(self.trend)
 
     def state(self) -> State:
         return self.output._asdict() | {
             "features": self.features.network._state(),
             "sums": vars(self.sums),
             "levels": self.levels,
-            "plane": self.plane and self.plane.state(),
+            "trend": self.trend and self.trend.state(),
         }
 
     @classmethod
     def from_state(cls, state: State, settings: Settings) -> Self:
         features = Features(Network._rebuilt(state["features"]))
         output = Regression(*(state[key] for key in Regression._fields))
-        plane = Plane.from_state(state["plane"]) if state["plane"] else None
-        return cls(features, Sums(**state["sums"]), state["levels"], output, plane)
+        trend = Trend.from_state(state["trend"]) if state["trend"] else None
+        return cls(features, Sums(**state["sums"]), state["levels"], output, trend)
 
 
-def _rest_levels(levels: Array, plane: Plane | None, known: bool) -> Array:
+def _rest_levels(levels: Array, trend: Trend | None, known: bool) -> Array:
     """Known noise, in the units of what the network learns."""
-    return levels / plane.unit**2 if plane and known else levels
+    return levels / trend.unit**2 if trend and known else levels
 
 
 @final
 class LastLayerTrainer(Trainer):
     def __init__(self) -> None:
         self.training = WideTraining()
-        self.plane: Plane | None = None  # the first fold's
+        self.trend: Trend | None = None  # the first fold's
 
     def _blind(
         self, rows: Data, x: Array, levels: Array, job: Job
     ) -> tuple[HeldOut, HeldOut | None]:
-        """The network's predictions at x, and the plane's."""
-        first = PlaneFit.of(rows, levels, job) if x.shape[1] <= MOST_INPUTS else None
-        plane = first.plane if first else None
-        rest, own = plane.rest(rows) if plane else rows, _rest_levels(levels, plane, rows.known)
+        """The network's predictions at x, and the trend's."""
+        first = TrendFit.of(rows, levels, job) if x.shape[1] <= MOST_INPUTS else None
+        trend = first.trend if first else None
+        rest, own = trend.rest(rows) if trend else rows, _rest_levels(levels, trend, rows.known)
         features = Features(self.training.blind(_mixtures(rest, job), job))
         sums = _sums(features, rest, own, job)
         output, noise = regress(sums, rows.known * own, job.settings.prior_scale)
         held = HeldOut.of(*LastLayer(features, sums, own, output).moments(x), noise)
         if first is None:
             return held, None
-        linear, self.plane, unit = first.predict(x), self.plane or plane, first.plane.unit
-        mean = first.plane.taken * linear.mean + unit * held.mean
+        linear, self.trend, unit = first.predict(x), self.trend or trend, first.trend.unit
+        mean = first.trend.taken * linear.mean + unit * held.mean
         return HeldOut.of(mean, unit**2 * held.var, unit**2 * held.noise), linear
 
     def hold_out(self, data: Data, folds: Folds, job: Job) -> HeldOut:
@@ -191,7 +188,7 @@ class LastLayerTrainer(Trainer):
             for index, fold in enumerate(folds)
         ]
         network = HeldOut.merge([pair[0] for pair in pairs], np.concatenate)
-        if self.plane is None:
+        if self.trend is None:
             return network.map(lambda array: array[None])
         linear = HeldOut.merge([pair[1] for pair in pairs if pair[1]], np.concatenate)
         rows, numbers = data[np.concatenate(folds)], fold_numbers(folds)
@@ -200,12 +197,14 @@ class LastLayerTrainer(Trainer):
         parts = [
             [term[numbers == k].sum(axis=0) for term in terms] for k in range(max(len(folds), 2))
         ]
-        sums, taken = job.shards.total(parts), self.plane.taken
+        sums, taken = job.shards.total(parts), self.trend.taken
 
-        def blend(along: Array, length: Array, planes: Array, own: Array) -> tuple[Array, Array]:
-            """How far to move from the plane to the network, and the factor on its variance."""
+        def blend(
+            along: Array, length: Array, linear_var: Array, own: Array
+        ) -> tuple[Array, Array]:
+            """How far to move from the trend to the network, and the factor on its variance."""
             trust = (along / (length + 1e-300)).clip(0, 1)
-            return trust, trust**2 + (1 - trust * (1 - taken)) ** 2 * planes / (own + 1e-300)
+            return trust, trust**2 + (1 - trust * (1 - taken)) ** 2 * linear_var / (own + 1e-300)
 
         self.blend = blend(*sums.sum(axis=0))
         others = (1 - np.eye(len(sums))) @ sums.swapaxes(0, 1)
@@ -215,15 +214,15 @@ class LastLayerTrainer(Trainer):
         return held.map(lambda array: array[None])
 
     def finish(self, data: Data, weights: Array, job: Job) -> list[Finished]:
-        levels, plane = data.noise_levels(job.shards), None
-        if self.plane is not None:
-            plane = PlaneFit.of(data, levels, job).plane
+        levels, trend = data.noise_levels(job.shards), None
+        if self.trend is not None:
+            trend = TrendFit.of(data, levels, job).trend
             if job.shards.total(len(data.x)) >= FEW:  # the first fold's network goes on
-                plane = replace(plane, taken=self.plane.taken, unit=self.plane.unit)
-            plane = replace(
-                plane, trust=self.blend[0], variance_factor=self.blend[1] * plane.unit**2
+                trend = replace(trend, taken=self.trend.taken, unit=self.trend.unit)
+            trend = replace(
+                trend, trust=self.blend[0], variance_factor=self.blend[1] * trend.unit**2
             )
-        rest = plane.rest(data) if plane else data
+        rest = trend.rest(data) if trend else data
         features = Features(self.training.final(_mixtures(rest, job), job))
-        sums = _sums(features, rest, _rest_levels(levels, plane, data.known), job)
-        return [Finished(LastLayer.solve(features, sums, levels, plane, data.known, job), 0)]
+        sums = _sums(features, rest, _rest_levels(levels, trend, data.known), job)
+        return [Finished(LastLayer.solve(features, sums, levels, trend, data.known, job), 0)]

@@ -1,16 +1,14 @@
-"""A surrogate's mean as one dense network, for moments to pass through."""
+"""A surrogate's mean as one network, for moments to pass through."""
 
+import functools
 from collections.abc import Sequence
 
 import numpy as np
-from scipy.linalg import block_diag
 
-from tagi_cy._compile import dense_layers
 from tagi_cy._network import Network
-from tagi_cy._runtime import kernel_table
-from tagi_cy._types import Array
-from tagi_cy.layers import Activation
-from tagi_cy.surrogate.member import Stack
+from tagi_cy._utils.types import Array
+from tagi_cy.layers import Activation, Layer, Linear, Residual
+from tagi_cy.surrogate.member import Layered, Stack
 
 Affine = tuple[Array, Array]  # (A, b), for x ↦ x A + b
 
@@ -19,46 +17,33 @@ def stack_of(network: Network) -> Stack:
     return [np.vstack([layer.weight_mean.T, layer.bias_mean]) for layer in network.layers[::2]]
 
 
-def fixed_network(stack: Stack, activation: Activation) -> Network:
-    widths = [len(stack[0]) - 1, *(matrix.shape[1] for matrix in stack)]
-    network = Network(dense_layers(widths, activation), n_threads=1)
-    for layer, matrix in zip(network.layers[::2], stack, strict=True):
-        layer.weight_mean, layer.bias_mean = matrix[:-1].T, matrix[-1]
-        layer.weight_var = layer.bias_var = 0
-    return network
+def _dense(matrix: Array) -> Linear:
+    layer = Linear(len(matrix) - 1, matrix.shape[1])
+    layer.weight_mean, layer.bias_mean = matrix[:-1].T, matrix[-1]
+    layer.weight_var = layer.bias_var = 0
+    return layer
 
 
-def _deepened(stack: Stack, depth: int, activation: Activation) -> Stack:
-    """Its outputs are passed on through the straight part of the activation."""
-    point, size = activation.straight_part
-    table = kernel_table(np.dtype(np.float64))
-    (value,), (slope,) = activation.operation(0).evaluate(table, np.array([point]))
-    *layers, last = stack
-    while len(layers) + 1 < depth:
-        layers.append(np.vstack([size * last[:-1], size * last[-1] + point]))
-        last = np.vstack([np.eye(last.shape[1]), np.full(last.shape[1], -value)]) / (size * slope)
-    return [*layers, last]
+def _summed_layers(stacks: Sequence[Stack], activation: Activation) -> list[Layer]:
+    """The hidden units stand side by side, and the stacks that end here skip the rest."""
+    ends, others = [s[0] for s in stacks if len(s) == 1], [s for s in stacks if len(s) > 1]
+    shortcut: list[Layer] = [_dense(functools.reduce(np.add, ends))] if ends else []
+    if not others:
+        return shortcut
+    hidden, first, rest = np.hstack([stack[0] for stack in others]), 0, []
+    for _, following, *later in others:
+        widened = np.zeros((hidden.shape[1] + 1, following.shape[1]))
+        widened[first : first + len(following) - 1], widened[-1] = following[:-1], following[-1]
+        rest.append([widened, *later])
+        first += len(following) - 1
+    layers = [_dense(hidden), activation, *_summed_layers(rest, activation)]
+    return [Residual(layers, shortcut)] if shortcut else layers
 
 
-def side_by_side(stacks: Sequence[Stack], activation: Activation) -> Stack:
-    """Networks with separate inputs and outputs, as one."""
-    depth = max(map(len, stacks))
-    return [
-        np.vstack([block_diag(*(m[:-1] for m in level)), np.concatenate([m[-1] for m in level])])
-        for level in zip(*(_deepened(stack, depth, activation) for stack in stacks), strict=True)
-    ]
-
-
-def with_plane(stack: Stack, plane: Array, activation: Activation) -> Stack:
-    """The sum of a network and of one dense layer on the same inputs, which takes as many more
-    units as it has inputs or outputs, whichever are fewer."""
-    n_inputs, n_outputs = len(plane) - 1, plane.shape[1]
-    basis, onward = np.linalg.qr(plane[:-1])
-    both = side_by_side([stack, [np.vstack([basis, np.zeros(len(onward))])]], activation)
-    first, *middle, last = both
-    last = last[:, :n_outputs] + last[:, n_outputs:] @ onward
-    last[-1] += plane[-1]
-    return [np.vstack([first[:n_inputs] + first[n_inputs:-1], first[-1]]), *middle, last]
+def fixed_network(stacks: Sequence[Stack], activation: Activation) -> Network:
+    """The sum of networks of any depths, which have the same inputs and outputs."""
+    shape = (len(stacks[0][0]) - 1,)
+    return Network(_summed_layers(stacks, activation), input_shape=shape, n_threads=1)
 
 
 def between(before: Affine | None, stack: Stack, after: Affine) -> Stack:
@@ -69,3 +54,18 @@ def between(before: Affine | None, stack: Stack, after: Affine) -> Stack:
     last = stack[-1] @ after[0]
     last[-1] += after[1]
     return [*stack[:-1], last]
+
+
+def side_by_side(parts: Sequence[Layered]) -> list[Stack]:
+    """Their stacks, on the inputs of all the parts and giving the outputs of all."""
+    sizes = np.array([(len(part.stacks[0][0]) - 1, part.stacks[0][-1].shape[1]) for part in parts])
+    starts, (n_in, n_out) = np.cumsum(sizes, axis=0) - sizes, sizes.sum(axis=0)
+    return [
+        between(
+            (np.eye(n_in, size[0], -start[0]), np.zeros(size[0])),
+            stack,
+            (np.eye(size[1], n_out, start[1]), np.zeros(n_out)),
+        )
+        for part, size, start in zip(parts, sizes, starts, strict=True)
+        for stack in part.stacks
+    ]

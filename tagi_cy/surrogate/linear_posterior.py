@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from tagi_cy._kernels.condition import absorb_rows, inverse_factor
-from tagi_cy._types import Array
+from tagi_cy._kernels.laplace.gauss_newton import absorb_rows, inverse_factor
+from tagi_cy._utils.types import Array
 
 
 def condition_weights(

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from tagi_cy._ranks import ALONE
-from tagi_cy._runtime import parallel_map
-from tagi_cy._types import Array
+from tagi_cy._runtime.ranks import ALONE
+from tagi_cy._runtime.threads import parallel_map
+from tagi_cy._utils.types import Array
 from tagi_cy.surrogate.data import Job, Rows, sample_rows
 from tagi_cy.surrogate.hyperparameters import Covariance, learn
 from tagi_cy.surrogate.process_training import MOST_INPUTS

@@ -5,17 +5,15 @@ Everything here is in standardised units. W is the number of outputs that a memb
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
-from tagi_cy._types import Array, State
+from tagi_cy._network import Network
+from tagi_cy._utils.types import Array, State
 from tagi_cy.surrogate.data import TINY, Data, HeldOut, Job
 from tagi_cy.surrogate.folds import Folds
 from tagi_cy.surrogate.settings import Settings
-
-if TYPE_CHECKING:
-    from tagi_cy._network import Network
 
 Function = Callable[[Array], Array]
 # Each matrix is a dense layer's weights (in, out), with its biases as the last row.
@@ -23,9 +21,9 @@ Stack = list[Array]
 
 
 class Layered(NamedTuple):
-    """A member's mean as after(stack(before(x))); None stands for no change."""
+    """A member's mean as after(Σ stack(before(x))); None stands for no change."""
 
-    stack: Stack
+    stacks: list[Stack]
     before: Function | None = None
     after: Function | None = None
 
@@ -34,7 +32,7 @@ class Description(NamedTuple):
     """A member for the exported C, in the names of the template's `Member`."""
 
     kind: str
-    network: "Network | None"
+    network: Network | None
     fields: dict[str, Array | float]
 
 
@@ -82,7 +80,7 @@ class Member(ABC):
 
     def layered(self) -> Layered:
         """A member with no layers is evaluated before them, and passed through."""
-        return Layered([np.eye(self.widths[1] + 1, self.widths[1])], self.mean)
+        return Layered([[np.eye(self.widths[1] + 1, self.widths[1])]], self.mean)
 
     @abstractmethod
     def description(self) -> Description: ...

@@ -8,16 +8,16 @@ from typing import Any, Literal, Self, final
 import numpy as np
 from numpy.typing import ArrayLike
 
-from tagi_cy import _validation as check
-from tagi_cy._checkpoint import Checkpoint, Journal, PathLike, fingerprint
-from tagi_cy._model import Layerwise, Model
-from tagi_cy._progress import progress_bar
-from tagi_cy._propagation import read_gaussian
-from tagi_cy._ranks import Ranks
+from tagi_cy._core.model import Layerwise, SavedModel
+from tagi_cy._core.propagation import read_gaussian
+from tagi_cy._core.runs import Columns, Runs, read_runs
+from tagi_cy._io.checkpoint import Checkpoint, Journal, PathLike, fingerprint
 from tagi_cy._results import Moments, Prediction
-from tagi_cy._runs import Columns, Runs, read_runs
-from tagi_cy._runtime import serial_blas
-from tagi_cy._types import Array, State
+from tagi_cy._runtime.blas import serial_blas
+from tagi_cy._runtime.ranks import Ranks
+from tagi_cy._utils import validation as check
+from tagi_cy._utils.progress import progress_bar
+from tagi_cy._utils.types import Array, State
 from tagi_cy.layers import GELU, Activation
 from tagi_cy.surrogate.cubature import cubature
 from tagi_cy.surrogate.data import Job
@@ -40,7 +40,7 @@ def _outcomes(transform: Transform, latent: Sequence[Array], score: Any, noise: 
 
 
 @final
-class Surrogate(Model):
+class Surrogate(SavedModel):
     """A surrogate of a simulator, with intervals calibrated on held-out runs.
 
     It needs no settings. Each parameter but `output_bounds` overrides a choice that is otherwise
@@ -264,7 +264,8 @@ class Surrogate(Model):
         They come from a fixed set of points, as in the exported C. `tagi_cy.propagate` takes any
         distribution, and refines to a tolerance.
         """
-        return cubature(self, read_gaussian(mean, cov, std, self.n_inputs, self.input_names))
+        inputs = read_gaussian(mean, cov, std, self.n_inputs, self.input_names, self.n_threads)
+        return cubature(self, inputs)
 
     def layerwise(self) -> Layerwise:
         return self._fitted.layerwise(self._settings.activation)

@@ -11,12 +11,12 @@ from typing import Self, final
 
 import numpy as np
 
-from tagi_cy import _validation as check
-from tagi_cy._compile import compile_plan, dense_layers
-from tagi_cy._kernels.condition import Conditioner
-from tagi_cy._kernels.linearise import Linearisation, warp
-from tagi_cy._runtime import instruction_set, kernel_table
-from tagi_cy._types import Array, State
+from tagi_cy._core.compile import compile_plan, dense_layers
+from tagi_cy._kernels.laplace.gauss_newton import GaussNewton
+from tagi_cy._kernels.laplace.linearise import Linearisation, warp
+from tagi_cy._runtime.simd import instruction_set, kernel_table
+from tagi_cy._utils import validation as check
+from tagi_cy._utils.types import Array, State
 from tagi_cy.layers import Activation
 from tagi_cy.surrogate.data import LEAST_NOISE, TINY, Data, Job, Rows
 from tagi_cy.surrogate.layerwise import between, fixed_network
@@ -28,7 +28,7 @@ FLOOR, CEILING = 0.1, 5.0  # where the inputs' and the output's warps turn strai
 MOST_ROWS = 20_000
 WORK = 2.5e9  # products in one step, beyond which a network sees a sample of the rows
 BIAS_VAR = 0.5
-INPUT_BEND_STD, OUTPUT_BEND_STD = 0.2, 0.3
+INPUT_WARP_STD, OUTPUT_WARP_STD = 0.2, 0.3
 
 
 def count_parameters(widths: Sequence[int]) -> int:
@@ -48,7 +48,7 @@ class Architecture:
     """The plan of a dense network, and the prior on its parameters in the kernels' order.
 
     Parameters in one group share what is learned of their prior variance: the weights from
-    each input, and each later layer's weights and biases. Bends keep the prior that they have.
+    each input, and each later layer's weights and biases. Warp parameters keep their prior.
     """
 
     def __init__(self, widths: Sequence[int], activation: Activation, warps: bool) -> None:
@@ -67,8 +67,8 @@ class Architecture:
             groups.append(np.repeat(labels, n_out))
         self.places = np.concatenate(places, axis=None).astype(np.int64)
         self.groups = np.concatenate(groups)
-        bends = [INPUT_BEND_STD**2] * widths[0] + [OUTPUT_BEND_STD**2] if warps else []
-        self.prior_var: Array = np.concatenate([*prior, bends])
+        kappas = [INPUT_WARP_STD**2] * widths[0] + [OUTPUT_WARP_STD**2] if warps else []
+        self.prior_var: Array = np.concatenate([*prior, kappas])
         self._local = threading.local()
 
     def kernel(self, ceiling: float) -> Linearisation:
@@ -137,49 +137,49 @@ class SmallNetwork(Member):
         """After more steps. Every third also re-estimates the noise and the prior, unless
         there is no `least_noise`."""
         y, least_noise = (rows.y - self.shift) / self.scale, self.least_noise
-        conditioner = Conditioner(self.architecture.kernel(CEILING), rows.x, y, rows.weight)
+        solver = GaussNewton(self.architecture.kernel(CEILING), rows.x, y, rows.weight)
         theta, std, damping = self.theta.copy(), self.prior_std, self.damping
         noise = max(self.noise, least_noise or 0)
         for step in range(1, steps + 1):
             if step % 3 or least_noise is None:
-                damping = conditioner.step(theta, std, noise, damping)
+                damping = solver.step(theta, std, noise, damping)
                 continue
-            determined = np.full(len(theta), np.nan)
-            damping = conditioner.step(theta, std, noise, damping, determined)
-            if np.isnan(determined[0]):
+            gamma = np.full(len(theta), np.nan)
+            damping = solver.step(theta, std, noise, damping, gamma)
+            if np.isnan(gamma[0]):
                 estimate = 4 * noise
             else:
                 # MacKay's update: the misfit over the rows that no parameter has used up. The
                 # features adapt too, so each counts a quarter more, or noise would be fitted.
-                free = max(len(rows.y) - 1.25 * determined.sum(), 0.02 * len(rows.y))
-                estimate = conditioner.misfit / free
+                free = max(len(rows.y) - 1.25 * gamma.sum(), 0.02 * len(rows.y))
+                estimate = solver.misfit / free
                 if learns_prior:
-                    std = self._learned_prior(theta, std, determined.clip(1e-12, 1), noise)
+                    std = self._learned_prior(theta, std, gamma.clip(1e-12, 1), noise)
             estimate = min(max(estimate, noise / 4, least_noise), 4 * noise)
             damping = max((1 + damping) * (noise / estimate) ** 0.5 - 1, 0.01)
             noise = estimate
         member = replace(self, theta=theta, prior_std=std, noise=float(noise), damping=damping)
         return replace(member, ceiling=CEILING, factor=None)
 
-    def _learned_prior(self, theta: Array, std: Array, determined: Array, noise: float) -> Array:
-        """MacKay's variance for each group, Σθ²/Σdetermined, and then for each weight with its
+    def _learned_prior(self, theta: Array, std: Array, gamma: Array, noise: float) -> Array:
+        """MacKay's variance for each group, Σθ²/Σγ, and then for each weight with its
         group's counting as one observation. Inputs pay three more, which prunes the inert ones.
         No variance fades much faster than the noise: what is unused in a coarse fit may matter
         in a fine one."""
         groups = self.architecture.groups
         n = len(groups)
-        square, determined, old = theta[:n] ** 2, determined[:n], std[:n] ** 2
-        counts = np.bincount(groups, determined)
+        square, gamma, old = theta[:n] ** 2, gamma[:n], std[:n] ** 2
+        counts = np.bincount(groups, gamma)
         counts[: self.architecture.widths[0]] += 3
         shared = (np.bincount(groups, square) / counts)[groups]
-        var = ((square + shared) / (determined + 1)).clip(old / 4, old * 4)
+        var = ((square + shared) / (gamma + 1)).clip(old / 4, old * 4)
         var = var.clip(min(0.01 * noise, 1) * self.architecture.prior_var[:n], 1e4)
         return np.concatenate([np.sqrt(var), std[n:]])
 
     def capped(self, rows: Rows) -> Self:
         """With the output's warp straight once it is twice as steep as at any of the rows."""
-        bend = self.theta[-1] * self.architecture.warps
-        steepest = 1 + max(float(np.max(bend * (rows.y - self.shift) / self.scale)), 0)
+        kappa = self.theta[-1] * self.architecture.warps
+        steepest = 1 + max(float(np.max(kappa * (rows.y - self.shift) / self.scale)), 0)
         return replace(self, ceiling=min(float(np.log(2 * steepest)), CEILING))
 
     def with_covariance(self, rows: Rows) -> Self:
@@ -246,32 +246,34 @@ class SmallNetwork(Member):
         return member if self.factor is None else member.with_covariance(rows)
 
     def unpacked(self) -> tuple[Stack, Array]:
-        """The layers, and the bends."""
+        """The layers, and the warp parameters."""
         shapes = [(n_in + 1, n_out) for n_in, n_out in pairwise(self.architecture.widths)]
-        *parts, bends = np.split(self.theta, np.cumsum([rows * n for rows, n in shapes]))
+        *parts, kappas = np.split(self.theta, np.cumsum([rows * n for rows, n in shapes]))
         stack = [part.reshape(shape) for part, shape in zip(parts, shapes, strict=True)]
-        return stack, bends if self.architecture.warps else np.zeros(shapes[0][0])
+        return stack, kappas if self.architecture.warps else np.zeros(shapes[0][0])
 
     def layered(self) -> Layered:
-        (stack, bends), table = self.unpacked(), kernel_table(check.FLOATS[0])
+        (stack, kappas), table = self.unpacked(), kernel_table(check.FLOATS[0])
         if not self.architecture.warps:
-            return Layered(between(None, stack, (np.array([[self.scale]]), np.array([self.shift]))))
+            return Layered(
+                [between(None, stack, (np.array([[self.scale]]), np.array([self.shift])))]
+            )
 
         def after(g: Array) -> Array:
-            warped = warp(table, np.array(g, order="C"), bends[-1:], self.ceiling, True)
+            warped = warp(table, np.array(g, order="C"), kappas[-1:], self.ceiling, True)
             return self.shift + self.scale * warped
 
-        return Layered(stack, lambda x: warp(table, x, bends[:-1], FLOOR, False), after)
+        return Layered([stack], lambda x: warp(table, x, kappas[:-1], FLOOR, False), after)
 
     def description(self) -> Description:
-        (stack, bends), size = self.unpacked(), len(self.theta)
+        (stack, kappas), size = self.unpacked(), len(self.theta)
         fields: dict[str, Array | float] = {
-            **{"size": size, "warps": int(self.architecture.warps), "bends": bends},
+            **{"size": size, "warps": int(self.architecture.warps), "kappas": kappas},
             **{"floor": FLOOR, "ceiling": self.ceiling, "shift": self.shift, "scale": self.scale},
         }
         if self.factor is not None:
             fields["factor"] = (self.factor * self.prior_std)[np.tril_indices(size)]
-        return Description("NETWORK", fixed_network(stack, self.architecture.activation), fields)
+        return Description("NETWORK", fixed_network([stack], self.architecture.activation), fields)
 
     def label(self) -> str:
         return "-".join(map(str, self.architecture.widths))

@@ -7,9 +7,9 @@ from typing import Any, final
 
 import numpy as np
 
-from tagi_cy._limits import require_memory
-from tagi_cy._runtime import parallel_map, thread_count
-from tagi_cy._types import Array
+from tagi_cy._runtime.limits import require_memory
+from tagi_cy._runtime.threads import parallel_map, thread_count
+from tagi_cy._utils.types import Array
 from tagi_cy.surrogate.data import LEAST_NOISE, Data, HeldOut, Job, Rows
 from tagi_cy.surrogate.folds import Folds, all_but, deal_folds, group_equal_rows
 from tagi_cy.surrogate.member import Finished, Member, Trainer, claimed_error

@@ -5,9 +5,9 @@ from statistics import NormalDist
 
 import numpy as np
 
-from tagi_cy._compile import dense_layers
+from tagi_cy._core.compile import dense_layers
 from tagi_cy._network import Network
-from tagi_cy._types import Array, Indices, State
+from tagi_cy._utils.types import Array, Indices, State
 from tagi_cy.layers import GELU
 from tagi_cy.surrogate.data import TINY, Data, HeldOut, Job
 from tagi_cy.surrogate.folds import all_but, deal_folds, group_equal_rows

@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tagi_cy._ranks import ALONE
-from tagi_cy._runtime import parallel_map
-from tagi_cy._types import Array, Indices
+from tagi_cy._runtime.ranks import ALONE
+from tagi_cy._runtime.threads import parallel_map
+from tagi_cy._utils.types import Array, Indices
 from tagi_cy.surrogate.data import TINY, Data, Job, Rows, sample_rows
 from tagi_cy.surrogate.folds import group_equal_rows
 from tagi_cy.surrogate.hyperparameters import Covariance, learn
@@ -56,7 +56,7 @@ def _without(rows: Rows, out: np.ndarray, warps_output: bool) -> _Fit:
 
 
 def _separable(x: Array, group: np.ndarray) -> bool:
-    """Whether a plane parts the group from the other runs."""
+    """Whether a hyperplane parts the group from the other runs."""
     from scipy.optimize import linprog
 
     signed = np.column_stack([x, np.ones(len(x))]) * np.where(group, -1, 1)[:, None]

@@ -13,12 +13,12 @@ from typing import Self, final
 
 import numpy as np
 
-from tagi_cy import _validation as check
-from tagi_cy._kernels.condition import inverse_factor
-from tagi_cy._kernels.evidence import LEAST_NUGGET
-from tagi_cy._kernels.expansion import Expansion, apply_triangle, independent_centres
-from tagi_cy._runtime import kernel_table
-from tagi_cy._types import Array, State
+from tagi_cy._kernels.laplace.evidence import LEAST_NUGGET
+from tagi_cy._kernels.laplace.expansion import Expansion, apply_triangle, independent_centres
+from tagi_cy._kernels.laplace.gauss_newton import inverse_factor
+from tagi_cy._runtime.simd import kernel_table
+from tagi_cy._utils import validation as check
+from tagi_cy._utils.types import Array, State
 from tagi_cy.surrogate.data import Data, Job, Rows, some_of
 from tagi_cy.surrogate.folds import first_of_each
 from tagi_cy.surrogate.hyperparameters import Covariance, Hyperparameters, learn
@@ -61,7 +61,7 @@ class Process(Member):
     covariance: Covariance
     mode: Array  # of the hyperparameters, for an update to start from
     origin: Array
-    bends: Array
+    kappas: Array
     ceiling: float
     metric: Array
     centres: Array
@@ -90,7 +90,7 @@ class Process(Member):
                 found.covariance,
                 found.mode,
                 found.origin,
-                found.bends,
+                found.kappas,
                 found.ceiling,
                 found.metric,
                 centres,
@@ -111,7 +111,13 @@ class Process(Member):
     @functools.cached_property
     def _kernel(self) -> Expansion:
         return Expansion(
-            *(kernel_table(check.FLOATS[0]), self.covariance.order, self.origin, self.bends, FLOOR),
+            *(
+                kernel_table(check.FLOATS[0]),
+                self.covariance.order,
+                self.origin,
+                self.kappas,
+                FLOOR,
+            ),
             *(self.ceiling, self.metric, self.centres, self.weights),
         )
 
@@ -210,7 +216,7 @@ class Process(Member):
         }
         fields["size"] = len(self.weights) + 2 * self.centres.shape[1]
         fields["order"] = self.covariance.order
-        names = "origin", "bends", "ceiling", "metric", "centres", "weights", "signal"
+        names = "origin", "kappas", "ceiling", "metric", "centres", "weights", "signal"
         fields |= {name: getattr(self, name) for name in names}
         fields["misfit"] = self.misfit + self.signal * LEAST_NUGGET
         for name, lower in ("whitening", self.whitening), ("factor", self.factor):
@@ -239,7 +245,7 @@ class Process(Member):
         shapes = {
             "mode": ((rows + 1) * n_inputs + 4,),
             "origin": (n_inputs + 1,),
-            "bends": (n_inputs + 1,),
+            "kappas": (n_inputs + 1,),
             "metric": (rows, n_inputs),
             "centres": (count, n_inputs + rows - 1),
             "weights": (size,),

@@ -6,8 +6,8 @@ from typing import final
 
 import numpy as np
 
-from tagi_cy._runtime import parallel_map
-from tagi_cy._types import Array, State
+from tagi_cy._runtime.threads import parallel_map
+from tagi_cy._utils.types import Array, State
 from tagi_cy.surrogate.data import Data, HeldOut, Job, Rows
 from tagi_cy.surrogate.folds import Folds, all_but
 from tagi_cy.surrogate.hyperparameters import Covariance, learn

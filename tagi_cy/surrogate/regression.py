@@ -12,10 +12,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tagi_cy import _validation as check
-from tagi_cy._limits import require_memory
-from tagi_cy._runtime import parallel_map
-from tagi_cy._types import Array
+from tagi_cy._runtime.limits import require_memory
+from tagi_cy._runtime.threads import parallel_map
+from tagi_cy._utils import validation as check
+from tagi_cy._utils.types import Array
 from tagi_cy.surrogate.data import LEAST_NOISE, Data, Job
 
 
@@ -102,11 +102,11 @@ def regress(sums: Sums, least_noise: Array, prior_scale: float | None) -> tuple[
     for _ in range(30):
         variances = 1 / (eigenvalues / noise + alpha)
         weights = variances * projected / noise
-        determined = np.sum(1 - alpha * variances, axis=1, keepdims=True)
+        gamma = np.sum(1 - alpha * variances, axis=1, keepdims=True)
         misfit = sums.square - np.sum(weights * (2 * projected - eigenvalues * weights), axis=1)
-        noise = np.maximum(misfit[:, None] / np.maximum(sums.n - determined, 0.1), floor)
+        noise = np.maximum(misfit[:, None] / np.maximum(sums.n - gamma, 0.1), floor)
         if prior_scale is None:
             size = np.sum(weights**2, axis=1, keepdims=True)
-            alpha = (determined / (size + 1e-30)).clip(1e-6, 1e6)
+            alpha = (gamma / (size + 1e-30)).clip(1e-6, 1e6)
     weights = each_output(weights, bases.transpose(0, 2, 1))
     return Regression(bases, variances, weights), noise[:, 0]

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tagi_cy import _validation as check
-from tagi_cy._limits import empty_table
-from tagi_cy._ranks import Ranks
-from tagi_cy._types import Array, Indices, State
+from tagi_cy._runtime.limits import empty_table
+from tagi_cy._runtime.ranks import Ranks
+from tagi_cy._utils import validation as check
+from tagi_cy._utils.types import Array, Indices, State
 
 # Training data are rounded to this grid, far below any fit's error. Fitting amplifies the last
 # bits, and this way a change of units, which alters only those, gives the very same model.

@@ -5,8 +5,8 @@ from typing import Self, final
 
 import numpy as np
 
-from tagi_cy import _validation as check
-from tagi_cy._types import Array, Indices, State
+from tagi_cy._utils import validation as check
+from tagi_cy._utils.types import Array, Indices, State
 from tagi_cy.surrogate.data import Data, Job, Rows
 from tagi_cy.surrogate.member import Description, Function, Layered, Member, restore_member
 from tagi_cy.surrogate.settings import Settings
@@ -95,8 +95,8 @@ class Screened(Member):
         return replace(self, inner=self.inner.updated(every, new, job))
 
     def layered(self) -> Layered:
-        stack, before, after = self.inner.layered()
-        return Layered(stack, lambda x: (before or np.asarray)(self.screen(x)), after)
+        stacks, before, after = self.inner.layered()
+        return Layered(stacks, lambda x: (before or np.asarray)(self.screen(x)), after)
 
     def description(self) -> Description:
         inner = self.inner.description()

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from tagi_cy import _validation as check
-from tagi_cy._types import Array, Names, State
+from tagi_cy._utils import validation as check
+from tagi_cy._utils.types import Array, Names, State
 from tagi_cy.layers import KINDS, Activation
 from tagi_cy.layers._activations import checked_activation
 

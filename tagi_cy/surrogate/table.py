@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from tagi_cy import _validation as check
-from tagi_cy._ranks import Ranks
-from tagi_cy._runs import Runs
-from tagi_cy._types import Array, Indices, State
+from tagi_cy._core.runs import Runs
+from tagi_cy._runtime.ranks import Ranks
+from tagi_cy._utils import validation as check
+from tagi_cy._utils.types import Array, Indices, State
 from tagi_cy.surrogate.data import take
 
 

@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from tagi_cy._model import ReliabilityWarning
-from tagi_cy._runs import Columns
-from tagi_cy._types import Array
+from tagi_cy._core.model import ReliabilityWarning
+from tagi_cy._core.runs import Columns
+from tagi_cy._utils.types import Array
 from tagi_cy.surrogate.data import TINY, Data, Job
 from tagi_cy.surrogate.fitted import Fitted
 from tagi_cy.surrogate.fitting import fit, score, standardised

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tagi_cy._types import Array, Indices, Names, State
+from tagi_cy._utils.types import Array, Indices, Names, State
 
 Z95 = NormalDist().inv_cdf(0.975)
 

@@ -4,9 +4,9 @@ import copy
 
 import numpy as np
 
-from tagi_cy._compile import dense_layers
+from tagi_cy._core.compile import dense_layers
 from tagi_cy._network import Network, at_means
-from tagi_cy._types import Array
+from tagi_cy._utils.types import Array
 from tagi_cy.surrogate.data import TINY, Data, Job
 from tagi_cy.surrogate.folds import all_but, deal_folds, group_equal_rows
 

@@ -76,7 +76,7 @@ cdef void measure(
     size.shrink = largest_product(n, var, curvature) if one_row else 0
 
 
-cdef void update(
+cdef void update_parameters(
     Py_ssize_t n, real* mean, real* var, real* gradient, real* curvature, double damping,
     double trust,
 ) noexcept nogil:

@@ -96,9 +96,9 @@ cdef inline double gelu_correction(Queue* p, int i) noexcept nogil:
 cdef void run_queue(Function f, Queue* queue) noexcept nogil:
     """Fill `cov` with the series from its second term on, in units of t₁ t₂."""
     cdef int i
-    cdef double bend = (1 - f.slope) * (1 - f.slope)
+    cdef double jump = (1 - f.slope) * (1 - f.slope)
     for i in range(queue.n):
-        queue.cov[i] = bend * rectifier_remainder(queue, i)
+        queue.cov[i] = jump * rectifier_remainder(queue, i)
     if f.family == GELU:
         for i in range(queue.n):
             queue.cov[i] += gelu_correction(queue, i)

@@ -41,8 +41,10 @@ cdef inline void box_muller(uint32_t radial, uint32_t angular, float* x, float* 
     )
 
 
-cdef void normals(Py_ssize_t n, uint64_t key, double size, real* out) noexcept nogil:
-    """n numbers of the std `size`, for any n."""
+cdef void normals(
+    Py_ssize_t first, Py_ssize_t n, uint64_t key, double size, real* out
+) noexcept nogil:
+    """n numbers of the std `size`, from the key's stream. `first` is a multiple of 2 PAIRS."""
     cdef float drawn[2][8 * PAIRS]
     cdef uint32_t radial_key = <uint32_t>(key >> 32), angular_key = <uint32_t>mix(key), h
     cdef Py_ssize_t done = 0
@@ -51,7 +53,7 @@ cdef void normals(Py_ssize_t n, uint64_t key, double size, real* out) noexcept n
     while done < n:
         count = <int>min(n - done, 16 * PAIRS)
         for i in range(count_blocks(count, 2 * PAIRS) * PAIRS):
-            h = counter(key, <uint32_t>(done // 2 + i))
+            h = counter(key, <uint32_t>((first + done) // 2 + i))
             box_muller(scramble(h ^ radial_key), scramble(h + angular_key), &drawn[0][i],
                        &drawn[1][i])
         for half in range(count // PAIRS):
@@ -63,10 +65,14 @@ cdef void normals(Py_ssize_t n, uint64_t key, double size, real* out) noexcept n
         done += count
 
 
-cdef void masks(Py_ssize_t n, uint64_t key, double rate, real* out) noexcept nogil:
+cdef void masks(
+    Py_ssize_t first, Py_ssize_t n, uint64_t key, double rate, real* out
+) noexcept nogil:
     """Zeros at that rate, and otherwise what keeps the mean at one."""
     cdef uint32_t limit = <uint32_t>(rate * 4294967296.0), second_key = <uint32_t>(key >> 32)
+    cdef uint32_t bits
     cdef real kept = 1 / (1 - rate)
     cdef Py_ssize_t i
     for i in range(n):
-        out[i] = <real>0 if scramble(counter(key, <uint32_t>i) ^ second_key) < limit else kept
+        bits = scramble(counter(key, <uint32_t>(first + i)) ^ second_key)
+        out[i] = <real>0 if bits < limit else kept

@@ -4,14 +4,14 @@ from cpython.pycapsule cimport PyCapsule_New
 from libc.math cimport cos, exp, expm1, fabs, log, sin, sqrt
 from libc.string cimport memcpy, memset
 
-from tagi_cy._kernels.table cimport (
-    BENDS, CENTRE_BLOCK, COV_BY_COV, COV_BY_SLOPE, EVIDENCE, EXPLAINED, GAIN, GAIN_BY_COV, GELU,
-    LAMBDA, LINEAR, LONG_TERMS, MAX_TERMS, OBSERVED_WIDTH, PAIR_BLOCK, RECTIFIER, RESISTED, SIGMOID,
-    SILU, SINE, SOFTPLUS, SQUARE, SQUARED_ERROR, SQUARE_VAR, TANH, VAR_BY_BOTH, VAR_BY_COVS,
-    VAR_BY_SLOPES, VAR_BY_VAR, Activate, Adam, AdamStep, Centres, ChannelAffine, ChannelSums,
-    ChooseMaxima, Draw, Family, Function, Kernels, Matrix, Measure, MovePatches, MoveRuns, Observe,
-    Observed, PairBlock, Patches, Pool, Product, Rule, Scale, Squares, StepSize, Ternary, Update,
-    Warped, Window, address, corner, count_blocks, matrix, mix, round_up, tap_at,
+from tagi_cy._kernels.simd.table cimport (
+    CENTRE_BLOCK, COV_BY_COV, COV_BY_SLOPE, EVIDENCE, EXPLAINED, GAIN, GAIN_BY_COV, GELU, LAMBDA,
+    LINEAR, LONG_TERMS, MAX_TERMS, MOMENT_DERIVATIVES, OBSERVED_WIDTH, PAIR_BLOCK, RECTIFIER,
+    RESISTED, SIGMOID, SILU, SINE, SOFTPLUS, SQUARE, SQUARED_ERROR, SQUARE_VAR, TANH, VAR_BY_BOTH,
+    VAR_BY_COVS, VAR_BY_SLOPES, VAR_BY_VAR, Activate, AdamLoop, AdamStep, Centres, ChannelAffine,
+    ChannelSums, ChooseMaxima, Draw, Family, Function, Kernels, Matrix, Measure, MovePatches,
+    MoveRuns, Observe, Observed, PairBlock, Patches, Pool, Product, Rule, Scale, Squares, StepSize,
+    Ternary, Update, Warped, Window, address, corner, count_blocks, matrix, mix, round_up, tap_at,
 )
 
 include "lanes.pxi"
@@ -21,8 +21,8 @@ include "elementwise.pxi"
 include "series.pxi"
 include "near_one.pxi"
 include "smooth.pxi"
-include "activation.pxi"
-include "bends.pxi"
+include "rules.pxi"
+include "moment_derivatives.pxi"
 include "observe.pxi"
 include "warp.pxi"
 include "correlation.pxi"
@@ -44,8 +44,8 @@ cdef void fill(Kernels* table, real* precision) noexcept:
     table.activate = <Activate>activate[real]
     table.observe = <Observe>observe[real]
     table.measure = <Measure>measure[real]
-    table.update = <Update>update[real]
-    table.adam = <Adam>adam[real]
+    table.update_parameters = <Update>update_parameters[real]
+    table.adam = <AdamLoop>adam[real]
     table.normals = <Draw>normals[real]
     table.masks = <Draw>masks[real]
     table.add_product = <Ternary>add_product[real]
@@ -58,7 +58,7 @@ cdef void fill(Kernels* table, real* precision) noexcept:
     table.channel_affine = <ChannelAffine>channel_affine[real]
     table.warp_inputs, table.warp_outputs = warp_inputs, warp_outputs
     table.correlate = correlate
-    table.bends = bends
+    table.moment_derivatives = moment_derivatives
     table.describe_pairs = describe_pairs
     table.exact_pairs = exact_pairs
     table.scaled_pairs = scaled_pairs

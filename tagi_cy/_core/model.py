@@ -1,0 +1,165 @@
+"""What all models share: their columns, and one state for saving, pickling and copying."""
+
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol, Self
+
+from numpy.typing import ArrayLike
+
+from tagi_cy._core.runs import Columns
+from tagi_cy._io.archive import write_archive
+from tagi_cy._io.migrations import FORMAT_VERSION, migrate
+from tagi_cy._results import Moments, Prediction
+from tagi_cy._runtime.threads import MOST_THREADS
+from tagi_cy._utils.types import Array, Names, State
+from tagi_cy._utils.validation import whole_number
+
+
+class ReliabilityWarning(UserWarning):
+    """A result should not be taken at face value. A study's `notes` say the same."""
+
+
+class FixedNetwork(Protocol):
+    """What the studies use of a `Network`."""
+
+    @property
+    def layers(self) -> tuple[Any, ...]: ...
+
+    def propagate(self, mean: ArrayLike, cov: ArrayLike) -> Moments: ...
+
+    def draw(self, seed: int) -> Callable[[ArrayLike], Array]: ...
+
+
+class Layerwise(NamedTuple):
+    """A model's mean as after(network(before(x))); the network's parameters are fixed."""
+
+    network: FixedNetwork
+    before: Callable[[Array], Array] | None = None
+    after: Callable[[Array], Array] | None = None
+
+
+class Saved(ABC):
+    @abstractmethod
+    def _state(self) -> State: ...
+
+    @classmethod
+    @abstractmethod
+    def _rebuilt(cls, state: State) -> Self:
+        """From a state of today's format."""
+
+    @classmethod
+    def _from_state(cls, state: State, version: int = 1) -> Self:
+        """From a state of any version. Pickles name this method; those of version 1 pass none."""
+        return cls._rebuilt(migrate(cls.__name__, state, version))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the whole model to one file, which `tagi_cy.load` opens."""
+        if not type(self).__module__.startswith("tagi_cy."):
+            raise TypeError(
+                f"{type(self).__name__} is your own subclass, which a saved file cannot hold: "
+                "loading runs no code. Pickle it instead."
+            )
+        write_archive(path, type(self).__name__, self._state())
+
+
+class Model(ABC):
+    """What every regression model has. The studies and the plots use nothing else.
+
+    A subclass of your own calls ``super().__init__()``, and defines `n_inputs`, `n_outputs`,
+    `predict`, `jacobian`, `jacobian_var` and `draw`. Its arrays are (n, X) and (n, Y).
+
+    Parameters
+    ----------
+    seed : int
+        Of everything random in training.
+    n_threads : int, optional
+        The most threads to use. It changes no result.
+    """
+
+    def __init__(self, seed: int = 0, n_threads: int | None = None) -> None:
+        self._seed = whole_number(seed, "seed", least=0, most=2**64 - 1)
+        self.n_threads = n_threads
+        self._columns = Columns()
+        self.n_skipped = 0
+
+    @abstractmethod
+    def predict(self, x: ArrayLike) -> Prediction:
+        """The outputs at x (n, X)."""
+
+    def predict_mean(self, x: ArrayLike) -> Array:
+        """The mean of `predict`, faster where the variance costs extra."""
+        return self.predict(x).mean
+
+    @abstractmethod
+    def jacobian(self, x: ArrayLike) -> Array:
+        """(n, Y, X): the derivatives of the predicted mean."""
+
+    @abstractmethod
+    def jacobian_var(self, x: ArrayLike) -> Array:
+        """(n, Y, X): the epistemic variance of the derivatives."""
+
+    def layerwise(self) -> Layerwise | None:
+        """The mean as one network, if it can be written so."""
+        return None
+
+    def rough_mean(self) -> Callable[[Array], Array] | None:
+        """A function from x (n, X) to (n, Y) that is far cheaper than the mean, and may be near."""
+        return None
+
+    def expected_q2(self) -> Array | None:
+        """(Y,): the Q² to expect on new data, if the model has measured it."""
+        return None
+
+    @property
+    @abstractmethod
+    def n_inputs(self) -> int: ...
+
+    @property
+    @abstractmethod
+    def n_outputs(self) -> int: ...
+
+    @property
+    def flat(self) -> bool:
+        """Whether y was one-dimensional, and so predictions are."""
+        return self._columns.flat
+
+    @abstractmethod
+    def draw(self, seed: int) -> Callable[[ArrayLike], Array]:
+        """One function from the posterior, which can be called again at new points."""
+
+    @property
+    def seed(self) -> int:
+        return self._seed
+
+    @property
+    def n_threads(self) -> int | None:
+        """The most threads to use; None follows the process's limits. It changes no result."""
+        return self._n_threads
+
+    @n_threads.setter
+    def n_threads(self, count: int | None) -> None:
+        self._n_threads = (
+            None if count is None else whole_number(count, "n_threads", most=MOST_THREADS)
+        )
+
+    @property
+    def input_names(self) -> Names:
+        """The columns of the data frame that the model was trained on, if any."""
+        return self._columns.input_names
+
+    @property
+    def output_names(self) -> Names:
+        return self._columns.output_names
+
+    @property
+    def bounds(self) -> Array | None:
+        """(2, X): the least and greatest value of each input in training."""
+        return None if self._columns.bounds is None else self._columns.bounds.copy()
+
+
+class SavedModel(Model, Saved):
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A file moves between machines and so has no thread count; a copy keeps it.
+        own = {"_n_threads": self._n_threads}
+        return type(self)._from_state, (self._state(), FORMAT_VERSION), own

@@ -1,0 +1,149 @@
+"""Training data, checked once for every kind of model."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from tagi_cy._kernels.core.arrays import column_bounds
+from tagi_cy._runtime.ranks import ALONE, Ranks
+from tagi_cy._utils import validation as check
+from tagi_cy._utils.types import Array, Indices, Names, State
+
+
+@dataclass(frozen=True)
+class Columns:
+    """What a model remembers of the tables that it was trained on."""
+
+    input_names: Names = None
+    output_names: Names = None
+    flat: bool = False  # whether y was one-dimensional
+    bounds: Array | None = None  # (2, X): the least and greatest value of each input
+
+    @classmethod
+    def from_state(cls, state: State, n_inputs: int, n_outputs: int) -> "Columns":
+        inputs, outputs = (
+            None if state[key] is None else tuple(map(str, state[key]))
+            for key in ("input_names", "output_names")
+        )
+        columns = cls(inputs, outputs, bool(state["flat"]), state["bounds"])
+        if (
+            (inputs is not None and len(inputs) != n_inputs)
+            or (outputs is not None and len(outputs) != n_outputs)
+            or (columns.flat and n_outputs != 1)
+            or (columns.bounds is not None and columns.bounds.shape != (2, n_inputs))
+        ):
+            raise ValueError("the description of the columns does not fit the model")
+        return columns
+
+
+@dataclass(frozen=True)
+class Runs:
+    """Views of the caller's arrays, with the rows that may be used."""
+
+    x: Array  # (n, X)
+    y: Array  # (n, Y)
+    noise_std: Array | None  # broadcasts to (n, Y)
+    rows: Indices | None  # None: all of them
+    columns: Columns
+    counts: Indices  # of each rank's usable rows
+    n_skipped: int  # on all ranks
+    ranks: Ranks
+
+    @property
+    def n_total(self) -> int:
+        return int(self.counts.sum()) if len(self.counts) > 1 else self.n_used
+
+    @property
+    def n_used(self) -> int:
+        return len(self.x if self.rows is None else self.rows)
+
+    def used(self, table: Array) -> Array:
+        """The usable rows of x, y or noise_std."""
+        return table if self.rows is None or len(table) < len(self.x) else table[self.rows]
+
+
+def _checked_bounds(
+    table: Array, rows: Indices | None, name: str, names: Names, dtype: np.dtype[Any]
+) -> Array:
+    bounds = column_bounds(table, rows, check.LARGEST[dtype])
+    if bounds is None:
+        if rows is not None:
+            table = np.nan_to_num(table, posinf=0, neginf=0)  # what is left is too large
+        check.require_finite(table, name, names, dtype, check.SKIP_ADVICE)
+    assert bounds is not None
+    return bounds
+
+
+def read_runs(
+    x: Any,
+    y: Any,
+    noise_std: Any,
+    skip_failed: bool,
+    known: Columns,
+    widths: tuple[int, int] | tuple[None, None] = (None, None),
+    dtype: np.dtype[Any] = check.FLOATS[0],
+    ranks: Ranks = ALONE,
+) -> Runs:
+    """Check a call's data against the columns that are `known` from earlier ones."""
+    runs = ranks.together(lambda: _own_runs(x, y, noise_std, skip_failed, known, widths, dtype))
+    if ranks.size > 1:
+        runs = _joined(runs, ranks)
+    if runs.n_total == 0:
+        raise ValueError(
+            "Every row has a NaN or an infinity, so none is left to train on."
+            if runs.n_skipped
+            else "x and y have no rows."
+        )
+    return runs
+
+
+def _joined(runs: Runs, ranks: Ranks) -> Runs:
+    """With the counts and the bounds of all ranks."""
+    columns = runs.columns
+    ranks.agree(runs.noise_std is None, "whether noise_std is None")
+    ranks.agree((runs.x.shape[1], runs.y.shape[1]), "the numbers of inputs and outputs")
+    ranks.agree((columns.input_names, columns.output_names), "the columns' names")
+    ranks.agree(columns.flat, "whether y is one-dimensional")
+    parts = ranks.gather((runs.n_used, runs.n_skipped, columns.bounds))
+    counts, skipped, bounds = map(np.array, zip(*parts, strict=True))
+    columns = replace(columns, bounds=np.array([bounds[:, 0].min(0), bounds[:, 1].max(0)]))
+    return replace(runs, columns=columns, counts=counts, n_skipped=int(skipped.sum()), ranks=ranks)
+
+
+def _own_runs(
+    x: Any,
+    y: Any,
+    noise_std: Any,
+    skip_failed: bool,
+    known: Columns,
+    widths: tuple[int, int] | tuple[None, None],
+    dtype: np.dtype[Any],
+) -> Runs:
+    x, y = check.by_name(x, "x", known.input_names), check.by_name(y, "y", known.output_names)
+    input_names = known.input_names or check.column_names(x)
+    output_names = known.output_names or check.column_names(y)
+    y = check.as_numbers(y, "y")
+    flat = y.ndim < 2 and widths[1] in (None, 1)
+    x = check.as_floats(check.as_rows(x, "x", widths[0]), "x")
+    y = check.as_floats(check.as_rows(y, "y", widths[1]), "y")
+    if len(x) != len(y):
+        raise ValueError(f"x has {len(x)} rows but y has {len(y)}.")
+    # A series that is one row has that row's label for a name, which names no column.
+    input_names = input_names if input_names and len(input_names) == x.shape[1] else None
+    output_names = output_names if output_names and len(output_names) == y.shape[1] else None
+
+    rows = check.finite_rows(x, y) if skip_failed else None
+    bounds = _checked_bounds(x, rows, "x", input_names, dtype)
+    _checked_bounds(y, rows, "y", output_names, dtype)
+    if known.bounds is not None:
+        np.minimum(bounds[0], known.bounds[0], out=bounds[0])
+        np.maximum(bounds[1], known.bounds[1], out=bounds[1])
+    if noise_std is not None:
+        noise_std = check.as_stds(noise_std, "noise_std", len(y), y.shape[1], output_names)
+        if rows is not None and len(noise_std) > 1:
+            # A failed run's noise may be missing too.
+            noise_std = np.where(np.isin(np.arange(len(y)), rows)[:, None], noise_std, 0)
+        check.require_non_negative(noise_std, "noise_std")
+    n, columns = len(x if rows is None else rows), Columns(input_names, output_names, flat, bounds)
+    return Runs(x, y, noise_std, rows, columns, np.array([n], np.int64), len(x) - n, ALONE)

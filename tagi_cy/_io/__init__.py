@@ -1,0 +1,1 @@
+"""Saved files, their migrations, and checkpoints."""

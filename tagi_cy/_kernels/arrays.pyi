@@ -1,3 +1,0 @@
-from tagi_cy._types import Array, Indices
-
-def column_bounds(array: Array, rows: Indices | None, largest: float) -> Array | None: ...

@@ -1,7 +1,0 @@
-from tagi_cy._kernels.operations import Operation
-
-class Standardise(Operation):
-    def __init__(self, source: int, channels: int, epsilon: float) -> None: ...
-
-class Rescale(Operation):
-    def __init__(self, source: int, channels: int) -> None: ...

@@ -1,4 +1,0 @@
-from tagi_cy._kernels.operations import Operation
-
-class Conv(Operation):
-    def __init__(self, source: int, window: dict[str, int], channels: int) -> None: ...

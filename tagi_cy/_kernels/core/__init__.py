@@ -1,0 +1,1 @@
+"""The plan, its memory, matrix products and the parallel loop."""

@@ -1,0 +1,3 @@
+from tagi_cy._utils.types import Array, Indices
+
+def column_bounds(array: Array, rows: Indices | None, largest: float) -> Array | None: ...

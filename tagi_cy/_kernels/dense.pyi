@@ -1,4 +1,0 @@
-from tagi_cy._kernels.operations import Operation
-
-class Dense(Operation):
-    def __init__(self, source: int, n_out: int) -> None: ...

@@ -1,4 +1,0 @@
-from tagi_cy._kernels.plan import Plan
-from tagi_cy._types import Array
-
-def derivatives(plan: Plan, x: Array, result: Array, variance: bool, n_threads: int) -> bool: ...

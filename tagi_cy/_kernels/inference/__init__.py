@@ -1,0 +1,1 @@
+"""The drivers that predict, propagate, sample and differentiate."""

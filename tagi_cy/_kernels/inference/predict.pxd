@@ -1,0 +1,14 @@
+from tagi_cy._kernels.core.arrays cimport Table
+from tagi_cy._kernels.core.state cimport Pass
+from tagi_cy._kernels.ops.noise cimport Level
+
+cdef struct Job:
+    void* plan
+    Pass* lanes
+    Py_ssize_t n, block
+    Table x, mean, var, noise
+    Level* levels
+    bint failed
+
+
+cdef void predict_task(void* job_, Py_ssize_t index, int thread) noexcept nogil

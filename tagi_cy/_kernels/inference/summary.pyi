@@ -1,0 +1,3 @@
+from tagi_cy._utils.types import Array
+
+def summarise(values: Array, n_threads: int) -> tuple[Array, Array]: ...

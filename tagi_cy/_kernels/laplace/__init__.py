@@ -1,0 +1,1 @@
+"""The posteriors of a surrogate's members: Gauss-Newton, and the Gaussian process."""

@@ -1,0 +1,20 @@
+from tagi_cy._utils.types import Array
+
+LEAST_NUGGET: float
+
+class Evidence:
+    @property
+    def variance(self) -> float: ...
+    def __init__(
+        self,
+        table: object,
+        order: int,
+        rank: int,
+        unit: Array,
+        noise: Array,
+        known: bool,
+        centre: Array,
+        root: Array,
+    ) -> None: ...
+    def cost(self, z: Array, gradient: Array) -> float: ...
+    def minimise(self, z: Array, limit: int, tolerance: float) -> float: ...

@@ -1,0 +1,6 @@
+from tagi_cy._kernels.core.operation import Operation
+from tagi_cy._utils.types import Array
+
+class Activation(Operation):
+    def __init__(self, source: int, family: str, slope: float = 0) -> None: ...
+    def evaluate(self, table: object, z: Array) -> tuple[Array, Array]: ...

@@ -1,5 +1,0 @@
-from tagi_cy._types import Array
-
-def repeat_product(
-    table: object, a: Array, b: Array, c: Array, blas: bool, repeats: int
-) -> None: ...

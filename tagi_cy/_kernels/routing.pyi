@@ -1,9 +1,0 @@
-from tagi_cy._kernels.operations import Operation
-
-class Sum(Operation):
-    def __init__(self, source: int, other: int, fork: int) -> None: ...
-
-class Selection(Operation):
-    def __init__(
-        self, source: int, passes: int, count: int, length: int, step: int, first: int
-    ) -> None: ...

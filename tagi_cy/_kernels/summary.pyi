@@ -1,3 +1,0 @@
-from tagi_cy._types import Array
-
-def summarise(values: Array, n_threads: int) -> tuple[Array, Array]: ...

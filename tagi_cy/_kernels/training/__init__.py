@@ -1,0 +1,1 @@
+"""The epoch driver and its two learners: TAGI's update, and Adam."""

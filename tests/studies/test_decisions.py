@@ -1,0 +1,119 @@
+"""Exceedance, input inference, optimisation and the next runs, against known answers."""
+
+import numpy as np
+import pytest
+from scipy import stats
+from support import assert_close, dense, random_covariance
+
+import tagi_cy as tg
+
+NORMAL = tg.Inputs([stats.norm()] * 2)
+
+
+def network(*layers):
+    """Fixed weights and biases, with ReLUs between them."""
+    net = dense([np.shape(layers[0][0])[1], *(len(w) for w, _ in layers)])
+    for layer, (weights, biases) in zip(net.layers[::2], layers, strict=True):
+        layer.weight_mean, layer.bias_mean = weights, biases
+        layer.weight_var = layer.bias_var = 0
+    return net
+
+
+ABSOLUTE = network(([[1, 0], [-1, 0]], 0), ([[1, 1]], 0))
+
+
+def four_branch(x):
+    along, across = (x[:, 0] + x[:, 1]) / 2**0.5, x[:, 0] - x[:, 1]
+    return np.minimum(3 + 0.1 * across**2 - abs(along), 6 / 2**0.5 - abs(across))
+
+
+@pytest.mark.parametrize("threshold", [0.5, 3, 4.9])
+def test_exceedance_finds_both_tails(threshold):
+    result, truth = tg.exceedance(ABSOLUTE, NORMAL, threshold), 2 * stats.norm.sf(threshold)
+    assert result.probability == pytest.approx(truth, rel=0.08)
+    assert abs(result.probability - truth) < 2 * result.error
+    assert result.interval[0] < result.probability < result.interval[1]
+
+
+def test_exceedance_of_a_skewed_input_and_in_many_dimensions():
+    skewed = stats.lognorm(1)
+    result = tg.exceedance(network(([[1]], 0)), tg.Inputs([skewed]), skewed.isf(1e-6))
+    assert result.probability == pytest.approx(1e-6, rel=0.1)
+    total = network((np.ones((1, 64)) / 8, 0))
+    result = tg.exceedance(total, tg.Inputs([stats.norm()] * 64), -4, below=True)
+    assert result.probability == pytest.approx(stats.norm.sf(4), rel=0.1)
+    bounded = tg.Inputs([stats.uniform()] * 2)
+    assert [tg.exceedance(ABSOLUTE, bounded, t).probability for t in (2, -1)] == [0, 1]
+
+
+def test_the_interval_holds_the_epistemic_uncertainty():
+    net = network(([[1, 0]], 0))
+    net.layers[0].bias_var = 0.2**2
+    low, high = tg.exceedance(net, NORMAL, 3).interval
+    assert stats.norm.isf([high, low]) == pytest.approx([3 - 0.39, 3 + 0.39], abs=0.15)
+
+
+def test_inference_is_exact_on_a_linear_network():
+    rng = np.random.default_rng(0)
+    a, mean, cov = rng.normal(size=(3, 4)), rng.normal(size=4), random_covariance(rng, 4)
+    y = a @ mean + [0.3, np.nan, -0.2]
+    result = tg.infer_inputs(
+        network((a, 0)), y, tg.Inputs.gaussian(mean, cov), [0.1, 1, 0.2], fixed={3: mean[3] + 0.1}
+    )
+    seen, values = np.vstack([a[[0, 2]], np.eye(4)[3]]), [0.3, -0.2, 0.1]
+    gain = cov @ seen.T @ np.linalg.inv(seen @ cov @ seen.T + np.diag([0.01, 0.04, 0]))
+    assert_close(result.mean, mean + gain @ values, 1e-7)
+    assert_close(result.cov, cov - gain @ seen @ cov, 1e-7)
+    assert (result.converged, result.reachable, result.unique) == (True, True, True)
+
+
+def test_inference_is_near_a_grid_posterior():
+    net = dense([2, 30, 2], tg.GELU(), seed=1).layerwise().network
+    grid = np.stack(np.meshgrid(*[np.linspace(-4, 4, 600)] * 2), axis=-1).reshape(-1, 2)
+    y = net.predict([0.8, -0.5]).mean[0]
+    cost = np.sum(((net.predict(grid).mean - y) / 0.03) ** 2 + grid**2, axis=1)
+    weights = np.exp(-cost / 2)
+    cov = np.cov(grid.T, aweights=weights)
+    result = tg.infer_inputs(net, y, NORMAL, 0.03)
+    assert np.all(abs(result.mean - np.average(grid, 0, weights)) < 0.3 * np.sqrt(np.diag(cov)))
+    np.testing.assert_allclose(result.std, np.sqrt(np.diag(cov)), rtol=0.25)
+
+
+def test_inference_says_what_went_wrong():
+    with pytest.warns(tg.ReliabilityWarning, match="Restarts disagree"):
+        result = tg.infer_inputs(ABSOLUTE, 1.5, NORMAL, 0.01)
+    assert (abs(result.mean[0]), result.unique) == (pytest.approx(1.5, abs=1e-3), False)
+    for target in -1, 30:
+        with pytest.warns(tg.ReliabilityWarning):
+            assert "out of reach" in repr(tg.infer_inputs(ABSOLUTE, target, NORMAL, 0.01))
+
+
+def test_minimize_and_suggestions_towards_the_minimum():
+    inputs = tg.Inputs({"a": stats.uniform(-2, 4), "b": stats.uniform(0, 100)})
+    x = inputs.sample(60)
+    y = (x[:, 0] - 0.7) ** 2 * (1 + x[:, 1] / 200) + np.sin(x[:, 1] / 15)
+    model = tg.Surrogate().fit(x, y)
+    best = tg.minimize(model, inputs)
+    assert best.x == pytest.approx([0.7, 22.5 * np.pi], rel=0.01)
+    assert (best.value, best.converged) == (pytest.approx(-1, abs=1e-3), True)
+    assert tg.minimize(model, inputs, maximize=True).x == pytest.approx([-2, 100])
+    assert tg.suggest(model, inputs, 3, "minimum")[0] == pytest.approx(best.x, rel=0.1)
+
+
+def test_suggestions_go_where_there_are_no_runs():
+    inputs = tg.Inputs([stats.uniform(-1, 2)] * 2)
+    x = inputs.sample(120)
+    x = x[x[:, 0] < 0.2]
+    points = tg.suggest(tg.Surrogate().fit(x, np.sin(4 * x[:, 0]) * np.cos(3 * x[:, 1])), inputs, 8)
+    assert np.mean(points[:, 0] > 0.2) >= 0.75
+    assert np.linalg.norm(points[:, None] - points, axis=2)[np.triu_indices(8, 1)].min() > 0.1
+
+
+def test_a_loop_on_four_branch_finds_its_failure_probability():
+    x = NORMAL.sample(30)
+    model = tg.Surrogate().fit(x, four_branch(x))
+    for step in range(12):
+        x = tg.suggest(model, NORMAL, 10, threshold=0, seed=step)
+        model.update(x, four_branch(x))
+    result = tg.exceedance(model, NORMAL, 0, below=True)
+    assert result.probability == pytest.approx(4.46e-3, rel=0.1)
