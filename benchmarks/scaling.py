@@ -135,8 +135,8 @@ def over_rows(widths: tuple[int, ...], method: str, **options: Any) -> Call:
 
 
 def training() -> Call:
-    net, data = dense((256, 512, 512, 16), dtype="float32"), smooth_data(ROWS, 256, 16)
-    return on_threads(net, "fit", *data, 0.05, 1, 256, progress=False)
+    net, data = dense((256, 512, 512, 16), dtype="float32"), smooth_data(1024, 256, 16)
+    return on_threads(net, "fit", *data, 0.05, 4, 256, progress=False)
 
 
 def one_covariance() -> Call:
@@ -179,7 +179,7 @@ def measure(name: str, seconds: float) -> list[float]:
     """The time on one thread, the measured speed-up on two, and the bounds."""
     call = (KERNELS | SURROGATES)[name]()
     one, two = median_times([functools.partial(call, count) for count in (1, 2)], seconds)
-    repeats = int(np.clip(seconds / one, 2, 20))
+    repeats = int(np.clip(3 * seconds / one, 3, 20))
     return [one, one / two, *(bound(call, n, repeats, name in SURROGATES) for n in CORES)]
 
 

@@ -46,6 +46,14 @@ def test_the_reference_has_every_public_name():
     assert not [name for name in tg.__all__ if f"`{name}`" not in PAGES[ROOT / "docs/reference.md"]]
 
 
+def test_each_equation_leads_to_its_function():
+    rows = re.findall(r"\| `([\w.]+)` \| `([\w/]+\.p\w+)` \|", PAGES[ROOT / "docs/method.md"])
+    assert len(rows) >= 10
+    for name, file in rows:
+        source = (ROOT / "tagi_cy/_kernels" / file).read_text("utf-8")
+        assert re.search(rf"def .*\b{name.split('.')[-1]}\(", source), name
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for file, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", PAGES[page]):

@@ -87,10 +87,13 @@ def parallel_map(
     """For tasks that release the GIL, begun in their order by the caller and the executor. An
     error or an interrupt drops those not yet begun."""
     workers = min(thread_count(n_threads), len(items))
+    results: list[Any] = [None] * len(items)
     if workers <= 1:
         with serial_blas:
-            return [function(item) for item in items]
-    results: list[Any] = [None] * len(items)
+            for index, item in enumerate(items):
+                check_cancelled()
+                results[index] = function(item)
+        return results
     waiting, errors = iter(range(len(items))), list[BaseException]()
     started: list[futures.Future[None]] = []
 

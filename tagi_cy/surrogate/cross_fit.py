@@ -17,6 +17,7 @@ from tagi_cy.surrogate.committee import Committee, Rule, Seat
 from tagi_cy.surrogate.data import MOST_RESIDUALS, TINY, Data, HeldOut, Job
 from tagi_cy.surrogate.folds import Folds, fold_numbers
 from tagi_cy.surrogate.member import Member, Trainer
+from tagi_cy.surrogate.schedule import Rounds, together
 
 PRIOR_ROWS = 60  # what the belief that candidates err independently is worth
 NEGLIGIBLE = 0.02  # of the largest weight
@@ -144,12 +145,14 @@ class CrossFit:
         most = max(MOST_RESIDUALS // n_outputs, 200)
         kept = slice(None, None, -(-int(shards.total(len(rows))) // most))
         table = np.empty((len(rows[kept]), 4, len(self.kinds), n_outputs))
-        for index, (trainer, kind, outputs) in enumerate(self.entries):
-            stage = job.stage(index, len(self.entries))
-            held = trainer.hold_out(data.columns(outputs), folds, stage)
+
+        def fill(entry: Entry, part: Job) -> Rounds[None]:
+            held = yield from entry.trainer.hold_out(data.columns(entry.outputs), folds, part)
             for k, array in enumerate(vars(held).values()):
-                table[:, k, self.kinds == kind, outputs] = array[:, kept].swapaxes(0, 1)
-            stage.report(1)
+                table[:, k, self.kinds == entry.kind, entry.outputs] = array[:, kept].swapaxes(0, 1)
+            part.report(1)
+
+        job.run(together(map(fill, self.entries, job.parts(len(self.entries)))))
         numbers = np.column_stack([rows + shards.own_part(len(data.x)).start, fold_numbers(folds)])
         places, fold = shards.stack(numbers[kept]).T
         held = HeldOut(*self.job.ranks.first(shards.stack(table)).transpose(1, 2, 0, 3))
@@ -208,9 +211,9 @@ class CrossFit:
         found = self._hold_out(data, folds, job)
         return found._replace(held=self._mix(self.weighing, found.held))
 
-    def _finished(self, entry: Entry, wanted: Array, data: Data, job: Job) -> _Group:
+    def _finished(self, entry: Entry, wanted: Array, data: Data, job: Job) -> Rounds[_Group]:
         weighing, outputs = self.weighing, entry.outputs
-        results = entry.trainer.finish(data.columns(outputs), wanted, job)
+        results = yield from entry.trainer.finish(data.columns(outputs), wanted, job)
         first, rows = int(np.argmax(self.kinds == entry.kind)), []
         share = len(results) ** (DIVERSITY - 1) if entry.trainer.is_ensemble else 1
         for _, candidate, claim, noise in results:
@@ -226,13 +229,15 @@ class CrossFit:
     def finish(self, data: Data, job: Job) -> tuple[Committee, Final]:
         """The candidates that carry weight, after they have taken in all the rows."""
         shares = self._shares(self.weighing, self.weighing.claims.least)  # with each at its best
-        groups, sums = [], np.zeros((3, data.y.shape[1]))
-        for index, entry in enumerate(self.entries):
-            if (wanted := shares[self.kinds == entry.kind, 0, entry.outputs]).any():
-                group = self._finished(entry, wanted, data, job.stage(index, len(self.entries)))
-                groups.append(group)
-                for k, each in enumerate([np.ones(1), group.noise, group.expected]):
-                    sums[k, entry.outputs] += np.sum(group.weights * each, axis=0)
+        trainers = [
+            self._finished(entry, wanted, data, part)
+            for entry, part in zip(self.entries, job.parts(len(self.entries)), strict=True)
+            if (wanted := shares[self.kinds == entry.kind, 0, entry.outputs]).any()
+        ]
+        groups, sums = job.run(together(trainers)), np.zeros((3, data.y.shape[1]))
+        for group in groups:
+            for k, each in enumerate([np.ones(1), group.noise, group.expected]):
+                sums[k, group.entry.outputs] += np.sum(group.weights * each, axis=0)
         seats, totals = [], np.zeros((self.kinds[-1] + 1, data.y.shape[1]))
         for entry, members, weights, floors, *_ in groups:
             least = (job.settings.members or 3) if entry.trainer.is_ensemble else 1

@@ -1,9 +1,10 @@
 """Standardised runs, predictions of them, and how a fit is to be run."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -14,8 +15,10 @@ from tagi_cy._runtime.threads import parallel_map
 from tagi_cy._utils.types import Array, Indices
 from tagi_cy._utils.validation import slabs
 from tagi_cy.surrogate.folds import first_of_each
+from tagi_cy.surrogate.schedule import Rounds, Task
 from tagi_cy.surrogate.settings import Settings
 
+T = TypeVar("T")
 LEAST_NOISE = 1e-11  # variance
 TINY = 1e-14  # a variance below the rounding of the training data
 MOST_RESIDUALS = 2_000_000  # more add time to the calibration, and nothing else
@@ -147,7 +150,7 @@ class Job:
     settings: Settings
     seed: int
     n_threads: int | None
-    report: Callable[[float], None]
+    report: Callable[[float], None] = lambda done: None
     ranks: Ranks = ALONE  # that share the work
     sharded: bool = False  # whether each holds its own rows, or all hold the same
     journal: Journal | None = None
@@ -159,14 +162,39 @@ class Job:
     def step(self, work: Callable[[], Any]) -> Any:
         return work() if self.journal is None else self.journal.step(work)
 
-    def map(self, function: Callable[[Any], Any], tasks: Sequence[Any]) -> list[Any]:
-        """One step of the journal, spread over the ranks and their threads. The results are
-        trees of plain values and arrays."""
+    def _perform(self, tasks: list[Task]) -> list[Any]:
+        """The shared ones are one step of the journal, and are dealt to the ranks in turn."""
 
-        def on_threads(own: Sequence[Any]) -> list[Any]:
-            return parallel_map(function, own, self.n_threads)
+        def on_threads(own: Sequence[int]) -> list[Any]:
+            return parallel_map(lambda k: tasks[k].work(), own, self.n_threads)
 
-        return list(self.step(lambda: self.ranks.spread(on_threads, tasks)))
+        alone = self.journal is None and self.ranks.size == 1
+        shared = [k for k, task in enumerate(tasks) if task.shared and not alone]
+        dealt = [k for rank in range(self.ranks.size) for k in shared[rank :: self.ranks.size]]
+        own = sorted(set(range(len(tasks))).difference(shared))
+        results = self.step(lambda: self.ranks.spread(on_threads, dealt)) if shared else []
+        by_place = dict(zip(dealt + own, results + on_threads(own), strict=True))
+        return [by_place[k] for k in range(len(tasks))]
+
+    def run(self, rounds: Rounds[T]) -> T:
+        results: Any = None
+        while True:
+            try:
+                tasks = rounds.send(results)
+            except StopIteration as end:
+                result: T = end.value
+                return result
+            results = self._perform(tasks)
+
+    def parts(self, count: int) -> list["Job"]:
+        """For that many trainers that run together."""
+        done = [0.0] * count
+
+        def report(index: int, fraction: float) -> None:
+            done[index] = fraction
+            self.report(sum(done) / count)
+
+        return [replace(self, report=functools.partial(report, k)) for k in range(count)]
 
     def stage(self, index: int, count: float) -> "Job":
         return replace(self, report=lambda done: self.report((index + done) / count))

@@ -7,7 +7,7 @@ from typing import Self, final
 import numpy as np
 
 from tagi_cy._network import Network
-from tagi_cy._utils.types import Array, State
+from tagi_cy._utils.types import Array, Indices, State
 from tagi_cy.surrogate.data import Data, HeldOut, Job
 from tagi_cy.surrogate.folds import Folds, all_but
 from tagi_cy.surrogate.layerwise import stack_of
@@ -19,8 +19,16 @@ from tagi_cy.surrogate.member import (
     Member,
     Trainer,
 )
+from tagi_cy.surrogate.schedule import Rounds
 from tagi_cy.surrogate.settings import Settings
-from tagi_cy.surrogate.wide import Features, WideTraining, describe_network, serial, train
+from tagi_cy.surrogate.wide import (
+    Features,
+    WideTraining,
+    describe_network,
+    serial,
+    train,
+    train_until_best,
+)
 
 
 @final
@@ -109,13 +117,17 @@ class DiagonalTrainer(Trainer):
     def __init__(self) -> None:
         self.training = WideTraining()
 
-    def hold_out(self, data: Data, folds: Folds, job: Job) -> HeldOut:
-        parts = []
-        for index, fold in enumerate(folds):
-            rows = data[all_but(fold, len(data.x))]
-            member = Diagonal.of(self.training.blind(rows, job.stage(index, len(folds))))
-            parts.append(HeldOut.of(*member.moments(data.x[fold]), member.noise))
-        return HeldOut.merge(parts, lambda each: np.concatenate(each)[None])
+    def hold_out(self, data: Data, folds: Folds, job: Job) -> Rounds[HeldOut]:
+        def blind(fold: Indices, own: Job) -> tuple[Network, int, State]:
+            network, epochs = train_until_best(data[all_but(fold, len(data.x))], own)
+            member = Diagonal.of(network)
+            held = HeldOut.of(*member.moments(data.x[fold]), member.noise)
+            return network, epochs, {"held": vars(held)}
 
-    def finish(self, data: Data, weights: Array, job: Job) -> list[Finished]:
+        parts = yield from self.training.hold_out(blind, folds, job)
+        held = [HeldOut(**part["held"]) for part in parts]
+        return HeldOut.merge(held, lambda arrays: np.concatenate(arrays)[None])
+
+    def finish(self, data: Data, weights: Array, job: Job) -> Rounds[list[Finished]]:
+        yield from ()
         return [Finished(Diagonal.of(self.training.final(data, job)), 0)]

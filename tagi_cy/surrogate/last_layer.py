@@ -7,7 +7,8 @@ from typing import Self, final
 import numpy as np
 
 from tagi_cy._network import Network
-from tagi_cy._utils.types import Array, State
+from tagi_cy._runtime.threads import map_rows
+from tagi_cy._utils.types import Array, Indices, State
 from tagi_cy.surrogate.data import Data, HeldOut, Job
 from tagi_cy.surrogate.folds import Folds, all_but, fold_numbers
 from tagi_cy.surrogate.layerwise import fixed_network, stack_of
@@ -21,13 +22,15 @@ from tagi_cy.surrogate.member import (
     Trainer,
 )
 from tagi_cy.surrogate.regression import Regression, Sums, each_output, pooled, regress
+from tagi_cy.surrogate.schedule import Rounds
 from tagi_cy.surrogate.settings import Settings
 from tagi_cy.surrogate.trend import MOST_INPUTS, Trend, TrendFit
-from tagi_cy.surrogate.wide import FEW, Features, WideTraining, describe_network
+from tagi_cy.surrogate.wide import FEW, Features, WideTraining, describe_network, train_until_best
 
 # Each costs a decomposition. More outputs weigh the rows by the mean of their learned patterns.
 MOST_PATTERNS = 64
 MIXTURES = 128
+BLOCK = 512  # held-out rows that are predicted in one task
 
 
 def _mixtures(data: Data, job: Job) -> Data:
@@ -158,39 +161,42 @@ def _rest_levels(levels: Array, trend: Trend | None, known: bool) -> Array:
     return levels / trend.unit**2 if trend and known else levels
 
 
+def _blind(data: Data, levels: Array, fold: Indices, job: Job) -> tuple[Network, int, State]:
+    """With the network's predictions of the fold, and the trend with its own."""
+    rows, x = data[all_but(fold, len(data.x))], data.x[fold]
+    first = TrendFit.of(rows, levels, job) if x.shape[1] <= MOST_INPUTS else None
+    trend = first.trend if first else None
+    rest, own = trend.rest(rows) if trend else rows, _rest_levels(levels, trend, rows.known)
+    network, epochs = train_until_best(_mixtures(rest, job), job)
+    sums = _sums(features := Features(network), rest, own, job)
+    output, noise = regress(sums, rows.known * own, job.settings.prior_scale)
+    member = LastLayer(features, sums, own, output)
+    mean, var = map_rows(member.moments, x, BLOCK, job.n_threads)
+    held = HeldOut.of(mean, var, noise)
+    if first is None:
+        return network, epochs, {"held": vars(held)}
+    linear, unit = first.predict(x), first.trend.unit
+    mean = first.trend.taken * linear.mean + unit * held.mean
+    held = HeldOut.of(mean, unit**2 * held.var, unit**2 * held.noise)
+    results = {"held": vars(held), "linear": vars(linear), "trend": first.trend.state()}
+    return network, epochs, results
+
+
 @final
 class LastLayerTrainer(Trainer):
     def __init__(self) -> None:
         self.training = WideTraining()
         self.trend: Trend | None = None  # the first fold's
 
-    def _blind(
-        self, rows: Data, x: Array, levels: Array, job: Job
-    ) -> tuple[HeldOut, HeldOut | None]:
-        """The network's predictions at x, and the trend's."""
-        first = TrendFit.of(rows, levels, job) if x.shape[1] <= MOST_INPUTS else None
-        trend = first.trend if first else None
-        rest, own = trend.rest(rows) if trend else rows, _rest_levels(levels, trend, rows.known)
-        features = Features(self.training.blind(_mixtures(rest, job), job))
-        sums = _sums(features, rest, own, job)
-        output, noise = regress(sums, rows.known * own, job.settings.prior_scale)
-        held = HeldOut.of(*LastLayer(features, sums, own, output).moments(x), noise)
-        if first is None:
-            return held, None
-        linear, self.trend, unit = first.predict(x), self.trend or trend, first.trend.unit
-        mean = first.trend.taken * linear.mean + unit * held.mean
-        return HeldOut.of(mean, unit**2 * held.var, unit**2 * held.noise), linear
-
-    def hold_out(self, data: Data, folds: Folds, job: Job) -> HeldOut:
-        levels, n = data.noise_levels(job.shards), len(data.x)
-        pairs = [
-            self._blind(data[all_but(fold, n)], data.x[fold], levels, job.stage(index, len(folds)))
-            for index, fold in enumerate(folds)
-        ]
-        network = HeldOut.merge([pair[0] for pair in pairs], np.concatenate)
-        if self.trend is None:
+    def hold_out(self, data: Data, folds: Folds, job: Job) -> Rounds[HeldOut]:
+        levels = data.noise_levels(job.shards)
+        blind = functools.partial(_blind, data, levels)
+        results = yield from self.training.hold_out(blind, folds, job)
+        network = HeldOut.merge([HeldOut(**part["held"]) for part in results], np.concatenate)
+        if "trend" not in results[0]:
             return network.map(lambda array: array[None])
-        linear = HeldOut.merge([pair[1] for pair in pairs if pair[1]], np.concatenate)
+        self.trend = self.trend or Trend.from_state(results[0]["trend"])
+        linear = HeldOut.merge([HeldOut(**part["linear"]) for part in results], np.concatenate)
         rows, numbers = data[np.concatenate(folds)], fold_numbers(folds)
         weights, move = rows.precisions(levels), network.mean - linear.mean
         terms = weights * move * (rows.y - linear.mean), weights * move**2, linear.var, network.var
@@ -213,7 +219,8 @@ class LastLayerTrainer(Trainer):
         held = HeldOut.of(linear.mean + trust * move, factor * network.var, noise)
         return held.map(lambda array: array[None])
 
-    def finish(self, data: Data, weights: Array, job: Job) -> list[Finished]:
+    def finish(self, data: Data, weights: Array, job: Job) -> Rounds[list[Finished]]:
+        yield from ()
         levels, trend = data.noise_levels(job.shards), None
         if self.trend is not None:
             trend = TrendFit.of(data, levels, job).trend

@@ -13,6 +13,7 @@ from tagi_cy._network import Network
 from tagi_cy._utils.types import Array, State
 from tagi_cy.surrogate.data import TINY, Data, HeldOut, Job
 from tagi_cy.surrogate.folds import Folds
+from tagi_cy.surrogate.schedule import Rounds
 from tagi_cy.surrogate.settings import Settings
 
 Function = Callable[[Array], Array]
@@ -113,11 +114,11 @@ class Trainer(ABC):
     is_ensemble = False  # whether its one candidate ends as several members
 
     @abstractmethod
-    def hold_out(self, data: Data, folds: Folds, job: Job) -> HeldOut:
+    def hold_out(self, data: Data, folds: Folds, job: Job) -> Rounds[HeldOut]:
         """(candidates, m, W): each fold's rows, as predicted by members trained without them."""
 
     @abstractmethod
-    def finish(self, data: Data, weights: Array, job: Job) -> list[Finished]:
+    def finish(self, data: Data, weights: Array, job: Job) -> Rounds[list[Finished]]:
         """Members that have seen all rows, for the candidates' weights (candidates, W)."""
 
 

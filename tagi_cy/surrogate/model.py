@@ -200,7 +200,7 @@ class Surrogate(SavedModel):
             )
 
     def _job(self) -> Job:
-        return Job(self._settings, self.seed, self.n_threads, lambda done: None)
+        return Job(self._settings, self.seed, self.n_threads)
 
     def _commit(self, result: Fitted, runs: Runs) -> None:
         self._result, self._columns = result, runs.columns

@@ -15,6 +15,7 @@ from tagi_cy._core.compile import compile_plan, dense_layers
 from tagi_cy._kernels.laplace.gauss_newton import GaussNewton
 from tagi_cy._kernels.laplace.linearise import Linearisation, warp
 from tagi_cy._runtime.simd import instruction_set, kernel_table
+from tagi_cy._runtime.threads import check_cancelled
 from tagi_cy._utils import validation as check
 from tagi_cy._utils.types import Array, State
 from tagi_cy.layers import Activation
@@ -141,6 +142,7 @@ class SmallNetwork(Member):
         theta, std, damping = self.theta.copy(), self.prior_std, self.damping
         noise = max(self.noise, least_noise or 0)
         for step in range(1, steps + 1):
+            check_cancelled()
             if step % 3 or least_noise is None:
                 damping = solver.step(theta, std, noise, damping)
                 continue

@@ -3,17 +3,18 @@
 import functools
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, final
+from typing import final
 
 import numpy as np
 
 from tagi_cy._runtime.limits import require_memory
-from tagi_cy._runtime.threads import parallel_map, thread_count
-from tagi_cy._utils.types import Array
+from tagi_cy._runtime.threads import thread_count
+from tagi_cy._utils.types import Array, State
 from tagi_cy.surrogate.data import LEAST_NOISE, Data, HeldOut, Job, Rows
 from tagi_cy.surrogate.folds import Folds, all_but, deal_folds, group_equal_rows
 from tagi_cy.surrogate.member import Finished, Member, Trainer, claimed_error
-from tagi_cy.surrogate.network import SmallNetwork, count_parameters, shared_architecture, step_work
+from tagi_cy.surrogate.network import SmallNetwork, count_parameters, shared_architecture
+from tagi_cy.surrogate.schedule import Rounds, each
 from tagi_cy.surrogate.screening import Screen
 from tagi_cy.surrogate.settings import Settings
 
@@ -29,21 +30,32 @@ def widths_of(index: int, n_inputs: int, settings: Settings) -> tuple[int, ...]:
     return min(n_inputs, MOST_INPUTS), *(settings.hidden or HIDDEN[index % 2]), 1
 
 
+def _trained(member: SmallNetwork) -> State:
+    return {name: getattr(member, name) for name in TRAINED}
+
+
 def advance(
     members: Sequence[SmallNetwork], rows: Sequence[Rows], steps: int, job: Job
-) -> list[SmallNetwork]:
-    """Each member after more steps on its own rows, in rounds short enough to interrupt."""
-    stride = 3 * max(1, int(4e9 / step_work(len(rows[0].y), len(members[0].theta))))
+) -> Rounds[list[SmallNetwork]]:
+    """Each member after more steps on its own rows."""
 
-    def improve(task: tuple[SmallNetwork, Rows, int]) -> dict[str, Any]:
-        member = task[0].improved(*task[1:], job.settings.prior_scale is None)
-        return {name: getattr(member, name) for name in TRAINED}
+    def improve(k: int) -> State:
+        return _trained(members[k].improved(rows[k], steps, job.settings.prior_scale is None))
 
-    for done in range(0, steps, stride):
-        tasks = [(*pair, min(stride, steps - done)) for pair in zip(members, rows, strict=True)]
-        results = job.map(improve, tasks)
-        members = [replace(m, **fields) for m, fields in zip(members, results, strict=True)]
-    return list(members)
+    results = yield from each(improve, range(len(members)), shared=True)
+    return [replace(member, **fields) for member, fields in zip(members, results, strict=True)]
+
+
+def _look_ahead(
+    member: SmallNetwork, rows: Rows, held: Rows, strides: list[int], learns_prior: bool
+) -> list[tuple[State, float]]:
+    """After each of several strides, the member and its log error on the held-out rows."""
+    looks = []
+    for steps in strides:
+        member = member.improved(rows, steps, learns_prior)
+        square = np.mean(((member.mean(held.x)[:, 0] - held.y) * held.weight) ** 2)
+        looks.append((_trained(member), float(np.log(square + LEAST_NOISE))))
+    return looks
 
 
 def _stop(errors: Array, n_rows: int) -> tuple[int, bool]:
@@ -98,25 +110,31 @@ class NetworkTrainer(Trainer):
 
     def _train(
         self, members: list[SmallNetwork], training: list[Rows], held: list[Rows], job: Job
-    ) -> tuple[list[int], list[list[SmallNetwork]], Array]:
-        """The steps done at each look, the members then, and their log errors (looks, members)."""
+    ) -> Rounds[tuple[list[int], list[list[SmallNetwork]], Array]]:
+        """The steps done at each look, the members then, and their log errors (looks, members).
+        A round goes on to the first look at which training could stop."""
         limit, n_held = job.settings.iterations or STEPS, sum(len(rows.y) for rows in held)
-        counts, looks, errors, calm = [0], [], [], 0
-        while counts[-1] < limit and counts[-1] - calm < PATIENCE:
-            done = counts[-1]
-            counts.append(min(done + (3 if done < 12 else 6 if done < 48 else 12), limit))
-            looks.append(members := advance(members, training, counts[-1] - done, job))
-            job.report(counts[-1] / limit)
-            squares = [
-                np.mean(((member.mean(rows.x)[:, 0] - rows.y) * rows.weight) ** 2)
-                for member, rows in zip(members, held, strict=True)
-            ]
-            errors.append(job.ranks.first(np.log(np.array(squares) + LEAST_NOISE)))
-            if job.settings.iterations or not _stop(np.array(errors), n_held)[1]:
-                calm = counts[-1]
-        return counts[1:], looks, np.array(errors)
+        counts, looks, errors, calm = [0], [members], [], 0
 
-    def hold_out(self, data: Data, folds: Folds, job: Job) -> HeldOut:
+        def look_ahead(k: int) -> list[tuple[State, float]]:
+            strides = np.diff(counts[len(looks) - 1 :]).tolist()
+            learns_prior = job.settings.prior_scale is None
+            return _look_ahead(looks[-1][k], training[k], held[k], strides, learns_prior)
+
+        while counts[-1] < (end := min(limit, calm + PATIENCE)):
+            while (done := counts[-1]) < end:
+                counts.append(min(done + (3 if done < 12 else 6 if done < 48 else 12), limit))
+            results = yield from each(look_ahead, range(len(members)), shared=True)
+            for look in zip(*results, strict=True):
+                fields, error = zip(*look, strict=True)
+                looks.append([replace(m, **own) for m, own in zip(members, fields, strict=True)])
+                errors.append(error)
+                if job.settings.iterations or not _stop(np.array(errors), n_held)[1]:
+                    calm = counts[len(errors)]
+            job.report(counts[-1] / limit)
+        return counts[1:], looks[1:], np.array(errors)
+
+    def hold_out(self, data: Data, folds: Folds, job: Job) -> Rounds[HeldOut]:
         """Each member stops where the other folds' errors say. A later call trains for as long as
         the first one chose, and changes nothing."""
         count = len(folds) if self.members else max(self.count, len(folds))
@@ -129,32 +147,31 @@ class NetworkTrainer(Trainer):
             blind, judges = [np.union1d(folds[0], aside)] * count, [aside] * count
         members, screens, training = self._start(data, blind, job)
         if self.members:
-            members = advance(members, training, self.steps, job)
+            members = yield from advance(members, training, self.steps, job)
         else:
             held = [
                 screen.rows(data.sample(rows, self.most_rows, job.seed, job.shards))
                 for screen, rows in zip(screens, judges, strict=True)
             ]
-            members = self._choose(*self._train(members, training, held, job), own, held, job)
+            history = yield from self._train(members, training, held, job)
+            members = self._choose(*history, own, held, job)
             self.screens = screens
 
-        probes = data.probes(job.shards)
-
-        claims = [0.0] * count
+        probes, claims = data.probes(job.shards), [0.0] * count
 
         def predict(k: int) -> HeldOut:
             member, noise = _completed(members[k], screens[k], training[k])
             claims[k] = claimed = claimed_error(member, noise, probes)
             return HeldOut.of(*member.moments(data.x[folds[own[k]]]), noise, claimed)
 
-        parts = parallel_map(predict, range(count), job.n_threads)
+        parts = yield from each(predict, range(count))
         self.claimed = self.claimed or job.ranks.first(claims)
         by_fold = []
         for fold in range(len(folds)):  # one that has several members weighs them by their claims
             weights = 1 / np.array(claims[fold :: len(folds)])
             average = functools.partial(np.tensordot, weights / weights.sum(), axes=1)
             by_fold.append(HeldOut.merge(parts[fold :: len(folds)], average))
-        return HeldOut.merge(by_fold, lambda each: np.concatenate(each)[None])
+        return HeldOut.merge(by_fold, lambda arrays: np.concatenate(arrays)[None])
 
     def _choose(
         self,
@@ -176,7 +193,7 @@ class NetworkTrainer(Trainer):
             return self.members
         return [looks[stop(np.flatnonzero(own != fold))[0]][k] for k, fold in enumerate(own)]
 
-    def finish(self, data: Data, weights: Array, job: Job) -> list[Finished]:
+    def finish(self, data: Data, weights: Array, job: Job) -> Rounds[list[Finished]]:
         """A light ensemble keeps fewer members: those that claim the least error."""
         light = not (job.settings.members or self.overfits)  # noisy fits gain most from averaging
         count = (
@@ -192,10 +209,11 @@ class NetworkTrainer(Trainer):
         if self.overfits:
             members = [replace(member, least_noise=None) for member in members]
             steps = min(FINAL_STEPS, max(self.steps // 3, 2))
-        members, probes = advance(members, rows, steps, job), data.probes(job.shards)
+        members = yield from advance(members, rows, steps, job)
+        probes = data.probes(job.shards)
 
         def complete(k: int) -> Finished:
             member, noise = _completed(members[k], self.screens[kept[k]], rows[k])
             return Finished(member, 0, claimed_error(member, noise, probes), noise)
 
-        return parallel_map(complete, range(len(kept)), job.n_threads)
+        return (yield from each(complete, range(len(kept))))

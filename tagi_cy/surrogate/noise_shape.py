@@ -7,6 +7,7 @@ import numpy as np
 
 from tagi_cy._core.compile import dense_layers
 from tagi_cy._network import Network
+from tagi_cy._runtime.threads import parallel_map
 from tagi_cy._utils.types import Array, Indices, State
 from tagi_cy.layers import GELU
 from tagi_cy.surrogate.data import TINY, Data, HeldOut, Job
@@ -70,8 +71,12 @@ def find_noise_shape(rows: Data, held: HeldOut, job: Job) -> tuple[NoiseShape, A
         return network.fit(x[chosen], roots[chosen], 1.0, epochs, progress=False)
 
     predicted = np.empty_like(roots)
-    for fold in deal_folds(group_equal_rows(x), 4, np.random.default_rng(job.seed)):
+
+    def predict(fold: Indices) -> None:
         predicted[fold] = train(all_but(fold, len(x))).predict(x[fold]).mean
+
+    folds = deal_folds(group_equal_rows(x), 4, np.random.default_rng(job.seed))
+    parallel_map(predict, folds, job.n_threads)
     length = np.linalg.norm(predicted, axis=0) + TINY
     slopes = np.sum(predicted * roots, axis=0) / length**2
     if wanted:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tagi_cy._runtime.ranks import ALONE
-from tagi_cy._runtime.threads import parallel_map
+from tagi_cy._runtime.threads import check_cancelled, parallel_map
 from tagi_cy._utils.types import Array, Indices
 from tagi_cy.surrogate.data import TINY, Data, Job, Rows, sample_rows
 from tagi_cy.surrogate.folds import group_equal_rows
@@ -37,7 +37,8 @@ class _Fit(NamedTuple):
     places: Array
 
 
-def _without(rows: Rows, out: np.ndarray, warps_output: bool) -> _Fit:
+def _without(rows: Rows, out: np.ndarray, warps_output: bool, n_threads: int | None) -> _Fit:
+    check_cancelled()
     scaling = Scaling.of(rows.y[~out, None], ALONE)
     inverse = 1 / (scaling.scale[0] or abs(scaling.centre[0]) * TINY or 1)
     y = rounded(((rows.y - scaling.centre[0]) * inverse).clip(-1e100, 1e100))
@@ -46,8 +47,9 @@ def _without(rows: Rows, out: np.ndarray, warps_output: bool) -> _Fit:
     # A direction sharpens the verdict, but lets few runs be fitted too well to judge by.
     rank = int(warps_output and len(y) >= 12 * rows.x.shape[1] + 20)
     found = learn(Covariance(2, rank, True, warps_output), rows[~out], most_rows=200)
-    process, (residuals, var) = Process.conditioned(found, rows[~out], 0), np.empty((2, len(y)))
-    residuals[~out], var[~out] = process.left_out(found, rows[~out])
+    process = Process.conditioned(found, rows[~out], 0, n_threads)
+    residuals, var = np.empty((2, len(y)))
+    residuals[~out], var[~out] = process.left_out(found, rows[~out], n_threads)
     if out.any():
         mean, epistemic = process.moments(rows.x[out])
         residuals[out] = y[out] - mean[:, 0]
@@ -94,11 +96,11 @@ def _is_feature(fit: _Fit, run: int, out: np.ndarray) -> bool:
     return bool(felt or heading or matched or at_edge or error < SLIGHT)
 
 
-def _apart(rows: Rows, out: np.ndarray) -> tuple[_Fit, np.ndarray]:
+def _apart(rows: Rows, out: np.ndarray, n_threads: int | None) -> tuple[_Fit, np.ndarray]:
     """Those of the suspects that lie far beyond the errors of all other runs, under a process that
     has seen all the others."""
     while True:
-        fit = _without(rows, out, warps_output=True)
+        fit = _without(rows, out, warps_output=True, n_threads=n_threads)
         errors, scores = abs(fit.residuals) * rows.weight, abs(fit.scores)
         # The fewer the runs, the more often all but one are fitted well by luck.
         caution = max(60 / len(out), 1) ** 2
@@ -109,12 +111,12 @@ def _apart(rows: Rows, out: np.ndarray) -> tuple[_Fit, np.ndarray]:
         out = far
 
 
-def _bad_runs(rows: Rows) -> np.ndarray:
+def _bad_runs(rows: Rows, n_threads: int | None) -> np.ndarray:
     """Sets aside the most surprising run, round after round, since one can mask another."""
     out, bad = np.zeros((2, len(rows.y)), bool)
     for _ in range(min(MOST_ROUNDS, len(rows.y) // LEAST_ROWS)):
         # A warp of the output would draw a wild value in, and hide it.
-        fit = _without(rows, out, warps_output=False)
+        fit = _without(rows, out, warps_output=False, n_threads=n_threads)
         worst = np.argmax(np.where(out, 0, abs(fit.residuals * fit.scores) * rows.weight))
         same = rows.y == rows.y[worst]  # as the marks of failed runs are
         same = same if same.mean() <= 0.2 else np.arange(len(same)) == worst
@@ -123,7 +125,7 @@ def _bad_runs(rows: Rows) -> np.ndarray:
         if not np.any(own > SUSPECT * np.array(squares)) or np.mean(out | same) > 0.25:
             break
         out = out | same
-        fit, apart = _apart(rows, out)
+        fit, apart = _apart(rows, out, n_threads)
         if apart.any() and np.ptp(fit.y[~apart]) > 0:
             for run in np.flatnonzero(apart).tolist():
                 bad[run] = not _is_feature(fit, run, apart)
@@ -157,9 +159,8 @@ def find_outliers(data: Data, most_tested: int, job: Job) -> Indices:
         levels = column.noise_levels()
         weight = np.sqrt(column.precisions(levels)[:, 0])
         level = column.known * levels[0] * scaling.scale[outputs[k]] ** 2
-        return np.asarray(
-            _bad_runs(Rows(column.x, column.y[:, 0], weight, level)[distinct])[copies]
-        )
+        rows = Rows(column.x, column.y[:, 0], weight, level)[distinct]
+        return np.asarray(_bad_runs(rows, job.n_threads)[copies])
 
     found = job.ranks.first(parallel_map(search, range(len(outputs)), job.n_threads))
     bad = np.any([np.zeros(len(sample.x), bool), *found], axis=0)

@@ -17,6 +17,7 @@ from tagi_cy._kernels.laplace.evidence import LEAST_NUGGET
 from tagi_cy._kernels.laplace.expansion import Expansion, apply_triangle, independent_centres
 from tagi_cy._kernels.laplace.gauss_newton import inverse_factor
 from tagi_cy._runtime.simd import kernel_table
+from tagi_cy._runtime.threads import map_rows
 from tagi_cy._utils import validation as check
 from tagi_cy._utils.types import Array, State
 from tagi_cy.surrogate.data import Data, Job, Rows, some_of
@@ -73,7 +74,9 @@ class Process(Member):
     factor: Array | None = None  # U: the weights of [φ, trend, 1] have the covariance UᵀU
 
     @classmethod
-    def conditioned(cls, found: Hyperparameters, rows: Rows, seed: int) -> "Process":
+    def conditioned(
+        cls, found: Hyperparameters, rows: Rows, seed: int, n_threads: int | None = 1
+    ) -> "Process":
         order, w = found.covariance.order, found.coordinates(rows.x)
         distinct = first_of_each(rows.x)
         points, spacing = _between_runs(
@@ -102,6 +105,7 @@ class Process(Member):
             lambda part: (process._features(rows.x[part])[0] * std, latent[part] - middle),
             noise**-0.5,
             len(std),
+            n_threads,
         )
         weights = mean * std
         weights[: len(centres)] = weights[: len(centres)] @ whitening
@@ -143,18 +147,19 @@ class Process(Member):
         along = scaled @ (self.metric[1:] / self.metric[0]).T
         return np.hstack([scaled, along]) / self.spacing
 
-    def left_out(self, found: Hyperparameters, rows: Rows) -> tuple[Array, Array]:
+    def left_out(
+        self, found: Hyperparameters, rows: Rows, n_threads: int | None
+    ) -> tuple[Array, Array]:
         """The residual and its variance at each of its own rows, had that row been left out."""
-        residuals, variances, noise = np.empty((3, len(rows.y)))
-        noise[:] = found.latent(rows)[1]
-        for part in check.slabs(len(rows.y), len(self.weights)):
-            features, mean, slope, _ = self._features(rows.x[part])
-            left = np.maximum(1 - self._weights_var(features) / noise[part], 1e-9)
-            residuals[part], variances[part] = (
-                (rows.y[part] - mean) / left,
-                slope**2 * noise[part] / left,
-            )
-        return residuals, variances
+
+        def explained(x: Array) -> tuple[Array, ...]:
+            features, mean, slope, _ = self._features(x)
+            return mean, slope, self._weights_var(features)
+
+        mean, slope, var = map_rows(explained, rows.x, 512, n_threads)
+        noise = found.latent(rows)[1]
+        left = np.maximum(1 - var / noise, 1e-9)
+        return (rows.y - mean) / left, slope**2 * noise / left
 
     @property
     def widths(self) -> tuple[int, int]:

@@ -1,18 +1,18 @@
 """Trains one output's Gaussian processes: one of each covariance, blind to each fold in turn."""
 
-import itertools
+import functools
 import operator
 from typing import final
 
 import numpy as np
 
-from tagi_cy._runtime.threads import parallel_map
 from tagi_cy._utils.types import Array, State
 from tagi_cy.surrogate.data import Data, HeldOut, Job, Rows
 from tagi_cy.surrogate.folds import Folds, all_but
 from tagi_cy.surrogate.hyperparameters import Covariance, learn
 from tagi_cy.surrogate.member import Finished, Member, Trainer, claimed_error
 from tagi_cy.surrogate.process import MOST_ROWS, Process
+from tagi_cy.surrogate.schedule import Rounds, each
 from tagi_cy.surrogate.screening import Screen
 
 # The order of the kernel, and the number of directions. A simulator's output often follows one or
@@ -37,28 +37,28 @@ class ProcessTrainer(Trainer):
         self.covariances = COARSE if coarse else [Covariance(*pair, warps) for pair in COVARIANCES]
         self.n_candidates = len(self.covariances)
 
-    def hold_out(self, data: Data, folds: Folds, job: Job) -> HeldOut:
+    def hold_out(self, data: Data, folds: Folds, job: Job) -> Rounds[HeldOut]:
         n, shards = len(data.x), job.shards
         training = [data.sample(all_but(f, n), MOST_ROWS, job.seed, shards) for f in folds]
         probes = data.probes(shards)
         points = [shards.stack(data.x[fold]) for fold in folds]
 
-        def predict(task: tuple[Covariance, int]) -> State:
-            member, noise = fit_process(task[0], training[task[1]], job.seed)
+        def predict(covariance: Covariance, fold: int) -> State:
+            member, noise = fit_process(covariance, training[fold], job.seed)
             claimed = claimed_error(member, noise, probes)
-            return vars(HeldOut.of(*member.moments(points[task[1]]), noise, claimed))
+            return vars(HeldOut.of(*member.moments(points[fold]), noise, claimed))
 
-        # The costliest come first, so that the threads end together.
-        tasks = list(itertools.product(self.covariances[::-1], range(len(folds))))
-        own = [shards.own_part(len(fold)) for fold in folds]
-        parts = [
-            HeldOut(**result).map(operator.itemgetter(own[fold]))
-            for result, (_, fold) in zip(job.map(predict, tasks), tasks, strict=True)
-        ]
+        own, parts = [shards.own_part(len(fold)) for fold in folds], []
+        # A round for each, so that they run beside as many of the networks' rounds.
+        for covariance in self.covariances:
+            task = functools.partial(predict, covariance)
+            results = yield from each(task, range(len(folds)), shared=True)
+            for result, mine in zip(results, own, strict=True):
+                parts.append(HeldOut(**result).map(operator.itemgetter(mine)))
         shape = self.n_candidates, sum(map(len, folds)), 1
-        return HeldOut.merge(parts, lambda each: np.concatenate(each).reshape(shape)[::-1])
+        return HeldOut.merge(parts, lambda arrays: np.concatenate(arrays).reshape(shape))
 
-    def finish(self, data: Data, weights: Array, job: Job) -> list[Finished]:
+    def finish(self, data: Data, weights: Array, job: Job) -> Rounds[list[Finished]]:
         rows = data.sample(np.arange(len(data.x)), MOST_ROWS, job.seed, job.shards)
         probes = data.probes(job.shards)
 
@@ -66,4 +66,4 @@ class ProcessTrainer(Trainer):
             member, noise = fit_process(self.covariances[k], rows, job.seed)
             return Finished(member, k, claimed_error(member, noise, probes), noise)
 
-        return parallel_map(complete, np.flatnonzero(weights[:, 0])[::-1].tolist(), job.n_threads)
+        return (yield from each(complete, np.flatnonzero(weights[:, 0])[::-1].tolist()))

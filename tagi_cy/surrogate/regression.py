@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tagi_cy._runtime.limits import require_memory
-from tagi_cy._runtime.threads import parallel_map
+from tagi_cy._runtime.threads import check_cancelled, parallel_map
 from tagi_cy._utils import validation as check
 from tagi_cy._utils.types import Array
 from tagi_cy.surrogate.data import LEAST_NOISE, Data, Job
@@ -42,6 +42,7 @@ class Sums:
         def add(slabs: list[slice]) -> Sums:
             total = Sums(np.zeros(1), np.zeros(1), np.zeros(1), 0)
             for rows in slabs:
+                check_cancelled()
                 phi, y, weights = features(data.x[rows]), data.y[rows], precision[rows]
                 scaled = (phi * np.sqrt(weight)[:, None] for weight in weights.T)
                 gram = np.array([part.T @ part for part in scaled])
@@ -54,8 +55,11 @@ class Sums:
                 "A posterior for each output's own pattern of noise",
                 "Give one noise_std a row.",
             )
-            slabs = list(check.slabs(len(data.x), size + data.y.shape[1] // 16))
-            parts = parallel_map(add, [slabs[k::8] for k in range(8)], job.n_threads)
+            # Few rows are a task, for up to 64 partial sums that together fit in 128 MiB.
+            slabs = list(check.slabs(len(data.x), 4 * (size + data.y.shape[1] // 16)))
+            total = size * (precision.shape[1] * size + data.y.shape[1])
+            count = min(int(np.clip(2**24 // total, 8, 64)), max(len(slabs), 1))
+            parts = parallel_map(add, [slabs[k::count] for k in range(count)], job.n_threads)
             return functools.reduce(Sums.__add__, parts)
 
         ranks, n_outputs = job.shards, data.y.shape[1]

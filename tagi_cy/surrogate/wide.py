@@ -1,14 +1,18 @@
 """One wide network for all the outputs, trained by diagonal TAGI."""
 
 import copy
+import functools
+from collections.abc import Callable
 
 import numpy as np
 
 from tagi_cy._core.compile import dense_layers
 from tagi_cy._network import Network, at_means
-from tagi_cy._utils.types import Array
+from tagi_cy._runtime.threads import check_cancelled
+from tagi_cy._utils.types import Array, Indices, State
 from tagi_cy.surrogate.data import TINY, Data, Job
-from tagi_cy.surrogate.folds import all_but, deal_folds, group_equal_rows
+from tagi_cy.surrogate.folds import Folds, all_but, deal_folds, group_equal_rows
+from tagi_cy.surrogate.schedule import Rounds, each
 
 FEW = 2500  # rows
 
@@ -19,7 +23,7 @@ def serial(network: Network) -> Network:
 
 
 def describe_network(network: Network, n_outputs: int) -> str:
-    return "-".join(map(str, [*(each.n_inputs for each in network.layers[::2]), n_outputs]))
+    return "-".join(map(str, [*(layer.n_inputs for layer in network.layers[::2]), n_outputs]))
 
 
 class Features:
@@ -65,7 +69,7 @@ def _new_network(data: Data, job: Job) -> Network:
     return network
 
 
-def _train_until_best(rows: Data, job: Job) -> tuple[Network, int]:
+def train_until_best(rows: Data, job: Job) -> tuple[Network, int]:
     """The latest network whose error, on some rows that are set aside, is within chance of the
     least, and its epochs. Each look at that error is a quarter further on than the last."""
     network, n = _new_network(rows, job), _count(rows, job)
@@ -83,6 +87,7 @@ def _train_until_best(rows: Data, job: Job) -> tuple[Network, int]:
     precisions, n_held = held.precisions(data.noise_levels(job.shards)), _count(held, job)
     best, lowest, done = (network, limit), np.inf, 0
     while done < min(limit, 2 * best[1] + 8):
+        check_cancelled()
         # Before a few hundred steps, the parameters still follow the latest batch.
         epochs = min(1 + done // 4 if done else 1 + 4000 // max(n, 16), limit - done)
         train(network, data, epochs, job)
@@ -105,11 +110,26 @@ class WideTraining:
         self.epochs: list[int] = []
         self.first: Network | None = None
 
-    def blind(self, rows: Data, job: Job) -> Network:
-        network, epochs = _train_until_best(rows, job)
-        self.epochs.append(epochs)
-        self.first = self.first or network
-        return network
+    def hold_out(
+        self, blind: Callable[[Indices, Job], tuple[Network, int, State]], folds: Folds, job: Job
+    ) -> Rounds[list[State]]:
+        """`blind` gives a fold's network, its epochs, and a tree of results. Folds of few rows are
+        a task each. Those of many take turns, with all the threads and ranks."""
+
+        def task(index: int, own: Job) -> State:
+            network, epochs, results = blind(folds[index], own)
+            return results | {"first": None if index else network._state(), "epochs": epochs}
+
+        if job.sharded:
+            parts = [task(index, job.stage(index, len(folds))) for index in range(len(folds))]
+        else:
+            alone = functools.partial(task, own=Job(job.settings, job.seed, job.n_threads))
+            parts = yield from each(alone, range(len(folds)), shared=True)
+        self.epochs += [part["epochs"] for part in parts]
+        if self.first is None:
+            self.first = Network._rebuilt(parts[0]["first"])
+            self.first.n_threads = job.n_threads
+        return parts
 
     def final(self, data: Data, job: Job) -> Network:
         """Few rows train a new network. Of many, the first one takes in the rest."""

@@ -176,3 +176,9 @@ def test_a_newer_pickle_is_refused():
 
 def test_every_kind_of_model_has_a_saved_file():
     assert {type(opened(name)).__name__ for name in PREDICTIONS} == set(tg._storage.KINDS)
+
+
+def test_wide_layers_draw_the_weights_that_saved_models_drew():
+    layers = [tg.Linear(70, 300), tg.ReLU(), tg.Linear(300, 150), tg.ReLU(), tg.Linear(150, 1)]
+    samples = tg.BayesByBackprop(layers, dtype="float64").sample(np.linspace(-1, 1, 70)[None], 3)
+    np.testing.assert_allclose(samples.ravel(), [0.1988719, -0.2934423, -0.1074814], atol=1e-5)

@@ -111,7 +111,7 @@ def test_leaving_a_row_out_is_conditioning_without_it():
     expected = [
         rows.y[k] - exact(found, rows[np.arange(60) != k], rows.x[[k]])[0][0] for k in range(60)
     ]
-    assert_close(process.left_out(found, rows)[0], expected, 0.1)
+    assert_close(process.left_out(found, rows, 1)[0], expected, 0.1)
 
 
 def test_draws_have_the_variance_of_values_and_differences_far_from_the_centres_too():

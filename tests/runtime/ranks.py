@@ -75,11 +75,13 @@ def local_steps_learn_nearly_as_well():
     assert errors[0] != errors[1] < 1.3 * errors[0]
 
 
-def a_full_surrogate_is_that_of_one_process():
+def a_small_surrogate_is_that_of_one_process():
     x, y = runs(60, noise=0.05)
     mine = shards([45, 15, 0][:SIZE])[RANK]
-    shared = tg.Surrogate(iterations=9).fit(x[mine], y[mine], comm=WORLD)
-    assert_close(shared.predict(x).std, tg.Surrogate(iterations=9).fit(x, y).predict(x).std, 1e-8)
+    for posterior in "full", "last_layer":
+        shared, alone = (tg.Surrogate(posterior, iterations=9) for _ in range(2))
+        shared.fit(x[mine], y[mine], comm=WORLD)
+        assert_close(shared.predict(x).std, alone.fit(x, y).predict(x).std, 1e-8)
 
 
 def large_surrogates_are_scaled_and_calibrated_on_all_rows():
@@ -138,6 +140,17 @@ def a_mistake_on_one_rank_raises_on_all():
         dense([3, 4, 2], dtype="float32").fit(X * (1e30 if odd else 1), Y, 0.1, comm=WORLD)
 
 
+def an_error_that_takes_more_than_a_message_keeps_its_family():
+    with pytest.raises(UnicodeError, match="can't decode"):
+        Ranks(WORLD).together((b"\xff" if RANK == 1 else b"").decode)
+
+
+def sums_are_taken_in_the_order_of_the_ranks():
+    for n in 1, 5, 100_003:
+        terms = np.random.default_rng(n).lognormal(0, 9, (SIZE, n))
+        np.testing.assert_array_equal(Ranks(WORLD).total(terms[RANK]), sum(terms))
+
+
 def ranks_share_the_cores():
     assert WORLD.allreduce(Ranks(WORLD).threads(None)) <= max(SIZE, os.cpu_count())
     assert Ranks(WORLD).threads(5) == 5
@@ -156,11 +169,13 @@ CASES = [
     known_noise_stays_with_its_rows,
     batch_normalisation_ends_the_same_everywhere,
     local_steps_learn_nearly_as_well,
-    a_full_surrogate_is_that_of_one_process,
+    a_small_surrogate_is_that_of_one_process,
     large_surrogates_are_scaled_and_calibrated_on_all_rows,
     a_mixed_committee_names_a_bad_run_by_its_row_among_all_ranks,
     propagation_is_spread,
     a_mistake_on_one_rank_raises_on_all,
+    an_error_that_takes_more_than_a_message_keeps_its_family,
+    sums_are_taken_in_the_order_of_the_ranks,
     ranks_share_the_cores,
     a_checkpoint_resumes,
 ]

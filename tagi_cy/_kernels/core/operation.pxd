@@ -11,7 +11,7 @@ cdef struct Panel:
     bint needs_squares       # whether the inputs can be uncertain, so that W² is used
 
 cdef enum:
-    SPAN = 16384  # bytes of each array in one elementwise task
+    SPAN = 4096  # bytes of each array in one elementwise task
 
 cdef struct Job:
     void* operation

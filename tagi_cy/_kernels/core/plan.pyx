@@ -38,6 +38,16 @@ cdef bint follows_marginal(tuple operations, Operation operation):
     return operation.source > 0 and operations[operation.source - 1].marginal
 
 
+cdef list longest_first(tuple operations):
+    """Their panels. An operation's are reversed where that keeps its even stripes at even places,
+    and so with the thread that multiplies by them."""
+    cdef list own = [(<Operation>operation).panels() for operation in operations], panels = []
+    for _, k in sorted([(-min([panel[3] for panel in each], default=0), k)
+                        for k, each in enumerate(own)]):
+        panels += [(operations[k], panel) for panel in own[k][:: -1 if len(panels) % 2 else 1]]
+    return panels
+
+
 @cython.final
 cdef class Plan:
     """Slot 0 is the input, and operation i writes slot i + 1 from any earlier slot.
@@ -58,12 +68,11 @@ cdef class Plan:
         self.output = output
         self.noise_output = self.n_steps if self.n_steps > output else 0
         self.first_random, self.is_plain, self.revisited = output, True, set()
-        widths, panels, learned, latest = [n_inputs], [], [False], 0
+        widths, learned, latest = [n_inputs], [False], 0
         for operation in operations:
             operation.target = len(widths)
             self.size = operation.place(widths[operation.source], self.kernels.itemsize, self.size)
             widths.append(operation.width)
-            panels += [(operation, panel) for panel in operation.panels()]
             learned.append(operation.has_parameters or learned[operation.source]
                            or learned[operation.other])
             if operation.target <= output and not follows_marginal(self.operations, operation):
@@ -85,6 +94,7 @@ cdef class Plan:
         self.copies = aligned_zeros(n_copies * self.size).reshape(n_copies, self.size)
         self.mean = self.copies[0]
         self.var = aligned_zeros(self.size)
+        panels = longest_first(self.operations)
         self.n_panels = len(panels)
         self.steps = <void**>PyMem_Calloc(self.n_steps, sizeof(void*))
         self.panels = <Panel*>PyMem_Calloc(self.n_panels, sizeof(Panel))

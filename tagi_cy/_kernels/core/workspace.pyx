@@ -237,7 +237,7 @@ cdef Py_ssize_t training_block(Plan plan, Py_ssize_t rows) noexcept:
         return rows
     if plan.mixes_rows or rows * plan.work < 5e5:
         return rows
-    return min(round_up(count_blocks(rows, 2), 4), 32, round_up((1 << 18) // plan.row_bytes + 1, 4))
+    return min(round_up(count_blocks(rows, 2), 4), 16, round_up((1 << 18) // plan.row_bytes + 1, 4))
 
 
 cdef int lanes_for(Plan plan, int n_threads, Py_ssize_t n_blocks, double block_work) noexcept:

@@ -204,14 +204,15 @@ cdef class GaussNewton:
         return damping
 
 
-def absorb_rows(cnp.ndarray triangle, cnp.ndarray block):
+def absorb_rows(cnp.ndarray triangle, cnp.ndarray block, bint is_triangle=False):
     """Update a QR factorisation's R with more rows, which are overwritten. Both arrays are the
     transposes, so that Fortran sees them upright. Unlike SciPy's wrapper, this frees the GIL."""
-    cdef int size = len(triangle), rows = block.shape[1], panel = min(size, 16), zero = 0, info
+    cdef int size = len(triangle), rows = block.shape[1], panel = min(size, 16), info
+    cdef int ragged = size if is_triangle else 0
     cdef cnp.ndarray scratch = np.empty((2, panel * size))
     cdef double* reflectors = data(scratch)
     with nogil:
-        dtpqrt(&rows, &size, &zero, &panel, <double*>triangle.data, &size, <double*>block.data,
+        dtpqrt(&rows, &size, &ragged, &panel, <double*>triangle.data, &size, <double*>block.data,
                &rows, reflectors, &panel, reflectors + <Py_ssize_t>panel * size, &info)
 
 

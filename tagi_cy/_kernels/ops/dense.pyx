@@ -11,12 +11,15 @@ from tagi_cy._kernels.core.parallel cimport Task, run
 from tagi_cy._kernels.core.product cimport multiply
 from tagi_cy._kernels.core.state cimport Affine, Pass, Slot, biases_in, nothing, rows_of, weights_in
 from tagi_cy._kernels.ops.covariance cimport through_dense
-from tagi_cy._kernels.simd.table cimport Matrix, address, corner, count_blocks, matrix, transposed
+from tagi_cy._kernels.simd.table cimport (
+    Matrix, address, corner, count_blocks, matrix, round_up, transposed,
+)
 
 cdef enum:
-    # A tile of a product: the register kernel's width, and enough rows to repay packing for it.
+    # A tile of a product: the register kernel's width, and at most this many rows. Half of them
+    # still repay packing for it.
     TILE_COLUMNS = 64
-    TILE_ROWS = 128
+    TILE_ROWS = 192
     NARROW_ROWS = 16   # of a tile that has all of a few columns
     PANEL_ROWS = 16    # of the stored weights, at least
     PANEL_SIZE = 2048  # weights, at least
@@ -177,7 +180,10 @@ cdef class Dense(Operation):
         cdef Py_ssize_t other = self.width + self.n_in - n_columns, n_tasks
         job.n_stripes, job.n_parts, job.tile_rows = count_stripes(n_columns, other), 1, p.rows
         if max(n_columns, other) <= BLAS_SIDE:
-            job.tile_rows = TILE_ROWS if job.n_stripes > 1 or other < 256 else NARROW_ROWS
+            if job.n_stripes == 1 and other >= 256:
+                job.tile_rows = NARROW_ROWS
+            elif p.rows > TILE_ROWS:
+                job.tile_rows = round_up(count_blocks(p.rows, count_blocks(p.rows, TILE_ROWS)), 4)
             if p.rows > 4 and job.n_stripes > 1:
                 job.n_parts = count_blocks(n_columns, job.n_stripes * TILE_COLUMNS)
         elif p.rows <= 4 and n_columns > 4096:  # the weights are read once, best in long runs
