@@ -1,3 +1,4 @@
+import os
 import sys
 from importlib.machinery import EXTENSION_SUFFIXES
 from pathlib import Path
@@ -12,6 +13,12 @@ if not any((KERNELS / f"cpu{suffix}").exists() for suffix in EXTENSION_SUFFIXES)
     sys.path[:] = [entry for entry in sys.path if Path(entry).resolve() != CHECKOUT]
 
 from tagi_cy._kernels.simd.cpu import instruction_sets  # noqa: E402
+
+
+def pytest_configure(config):
+    """Workers inherit these, so that one's idle threads do not spin on another's core."""
+    if config.getoption("numprocesses"):
+        os.environ.update(OMP_WAIT_POLICY="passive", OPENBLAS_THREAD_TIMEOUT="4")
 
 
 @pytest.fixture(params=instruction_sets())

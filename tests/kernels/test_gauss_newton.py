@@ -9,6 +9,7 @@ from support import assert_close, dense, toy_data
 
 import tagi_cy as tg
 from tagi_cy._kernels.laplace.gauss_newton import GaussNewton
+from tagi_cy._runtime.blas import serial_blas
 from tagi_cy.surrogate.data import Data, Job, Rows
 from tagi_cy.surrogate.last_layer import LastLayer
 from tagi_cy.surrogate.network import CEILING, Architecture, SmallNetwork
@@ -63,7 +64,8 @@ def test_derivatives_match_differences(kappa):
 @pytest.mark.parametrize("n", [30, 2500], ids=["by rows", "by parameters"])
 def test_both_forms_reach_the_mode_and_its_covariance(n):
     member, rows = make_member(noise=0.2), make_rows(n)
-    member = member.improved(rows, 3000, False).with_covariance(rows)
+    with serial_blas:
+        member = member.improved(rows, 3000, False).with_covariance(rows)
     mean, jacobian = member.mean(rows.x)[:, 0], member.by_parameters(rows.x)
     scaled = jacobian * rows.weight[:, None] / member.noise**0.5
     pull = scaled.T @ ((rows.y - mean) * rows.weight) / member.noise**0.5

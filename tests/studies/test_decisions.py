@@ -109,6 +109,7 @@ def test_suggestions_go_where_there_are_no_runs():
     assert np.linalg.norm(points[:, None] - points, axis=2)[np.triu_indices(8, 1)].min() > 0.1
 
 
+@pytest.mark.slow
 def test_a_loop_on_four_branch_finds_its_failure_probability():
     x = NORMAL.sample(30)
     model = tg.Surrogate().fit(x, four_branch(x))

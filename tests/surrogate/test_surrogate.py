@@ -67,6 +67,7 @@ def test_a_power_law_is_found_from_few_runs():
         ("diagonal", 10_000, None),
     ],
 )
+@pytest.mark.slow
 def test_noise_free_intervals_hold_on_the_worst_design_and_not_by_width(posterior, n, iterations):
     for design in range(1 if n >= 500 else 2 if iterations else 4):
         model = fitted(posterior, n, 0, design, iterations)
@@ -103,6 +104,7 @@ def test_repeated_inputs_show_the_noise(posterior):
 
 
 @every_posterior
+@pytest.mark.slow
 def test_each_output_has_its_own_noise(posterior):
     x, y = toy_data(600 if posterior == "full" else 6000, noise=np.array([0.01, 1]))
     noise_var = tg.Surrogate(posterior).fit(x, y).predict(x).noise_var
@@ -121,6 +123,7 @@ def test_known_noise_stays_with_its_row(posterior):
 
 
 @every_posterior
+@pytest.mark.slow
 def test_noise_depends_on_the_input_only_where_it_does(posterior):
     assert not fitted(posterior, 800, 0.2).heteroscedastic
     rng = np.random.default_rng(2)
@@ -221,6 +224,7 @@ def test_doubled_runs_are_fitted_and_calibrated_again():
     ("posterior", "n", "n_inputs", "n_outputs"),
     [("last_layer", 25_000, 3, 1), ("last_layer", 400, 150, 1), ("auto", 150, 3, 600)],
 )
+@pytest.mark.slow
 def test_the_last_layer_serves_large_problems(posterior, n, n_inputs, n_outputs):
     x, y = toy_data(n + 500, n_inputs, n_outputs)
     model = tg.Surrogate(posterior).fit(x[:n], y[:n])
