@@ -4,7 +4,7 @@ The process is the limit of a wide ReLU network with two hidden layers (an NNGP)
 std 1 over the root of their number, and biases of std 1/√X in the first layer alone.
 """
 
-from typing import Any, final
+from typing import Any, Literal, final
 
 import numpy as np
 from scipy.linalg import cholesky, solve_triangular
@@ -37,25 +37,45 @@ def nngp_kernel(a: Array, b: Array) -> Array:
 @final
 class Problem:
     """`x` and `y` are ratio · n_inputs noisy rows from one draw of the process. `mean` and `std`
-    are its exact noise-free posterior at the points `test_x`."""
+    are its exact noise-free posterior at the points `test_x`.
+
+    With `reference="authors"` they are the reference of the variational network's authors, which
+    takes the noise variance to be the kernel's mean diagonal times the true one.
+    """
 
     def __init__(
-        self, n_inputs: int, ratio: int, noise_std: float, *, seed: int = 0, n_test: int = 1000
+        self,
+        n_inputs: int,
+        ratio: int,
+        noise_std: float,
+        *,
+        seed: int = 0,
+        n_test: int = 1000,
+        reference: Literal["exact", "authors"] = "exact",
     ) -> None:
+        check.one_of(reference, "reference", ("exact", "authors"))
         n = check.whole_number(n_inputs, "n_inputs") * check.whole_number(ratio, "ratio")
         self.noise_std = check.real_number(noise_std, "noise_std", least=1e-6)
         n_test, rng = check.whole_number(n_test, "n_test"), np.random.default_rng(seed)
         require_memory(8.0 * n * (n + 3 * n_test), f"The posterior of {n:,} rows", "Use fewer.")
         self.x, self.test_x = rng.normal(size=(n, n_inputs)), rng.normal(size=(n_test, n_inputs))
-        cov = nngp_kernel(self.x, self.x)
-        cov[np.diag_indices(n)] += self.noise_std**2
-        root, white = cholesky(cov.T, True, True, check_finite=False), rng.normal(size=n)
+        root, white = self._root(1), rng.normal(size=n)
         self.y = root @ white
+        if reference == "authors":
+            del root
+            root = self._root(float(_prior_var(self.x).mean()) / 4)
+            white = solve_triangular(root, self.y, lower=True, check_finite=False)
         cross = solve_triangular(
             root, nngp_kernel(self.test_x, self.x).T, lower=True, check_finite=False
         )
         self.mean = white @ cross
         self.std = np.sqrt((_prior_var(self.test_x) / 4 - np.sum(cross**2, axis=0)).clip(0))
+
+    def _root(self, noise_factor: float) -> Array:
+        """The Cholesky factor of the rows' covariance."""
+        cov = nngp_kernel(self.x, self.x)
+        cov[np.diag_indices(len(cov))] += noise_factor * self.noise_std**2
+        return cholesky(cov.T, True, True, check_finite=False)
 
     def score(self, model: Any) -> float:
         """The mean KL(reference ‖ model) of a fitted model, on its noise-free variance. It may be

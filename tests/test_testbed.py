@@ -21,14 +21,18 @@ def test_the_kernel_is_that_of_wide_relu_networks():
     assert_close(nngp_kernel(x, x), total, 0.04)
 
 
-def test_the_reference_is_the_posterior_of_the_process():
-    problem = Problem(4, 20, 0.1, n_test=30)
-    cov = nngp_kernel(problem.x, problem.x) + 0.01 * np.eye(80)
+@pytest.mark.parametrize("reference", ["exact", "authors"])
+def test_the_reference_is_the_posterior_of_the_process(reference):
+    problem = Problem(4, 20, 0.1, n_test=30, reference=reference)
+    kernel = nngp_kernel(problem.x, problem.x)
+    cov = kernel + 0.01 * np.eye(80) * (np.trace(kernel) / 80 if reference == "authors" else 1)
     cross = nngp_kernel(problem.test_x, problem.x)
     assert_close(problem.mean, cross @ np.linalg.solve(cov, problem.y), 1e-8)
     left = nngp_kernel(problem.test_x, problem.test_x) - cross @ np.linalg.solve(cov, cross.T)
     assert_close(problem.std, np.diag(left) ** 0.5, 1e-6)
-    assert problem.y @ np.linalg.solve(cov, problem.y) == pytest.approx(80, abs=40)
+    assert problem.y @ np.linalg.solve(kernel + 0.01 * np.eye(80), problem.y) == pytest.approx(
+        80, abs=40
+    )
 
 
 def test_the_score_is_the_kl_divergence_of_the_noise_free_variance():
