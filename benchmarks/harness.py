@@ -89,7 +89,8 @@ def median_time(call: Callable[[], Any], seconds: float) -> float:
 
 
 def dense(widths: Iterable[int], activation: type = tg.ReLU, **options: Any) -> tg.Network:
-    return tg.Network(dense_layers(list(widths), activation()), **options)
+    """Unless asked, with no calibration, which no peer has: the rows and the work are theirs."""
+    return tg.Network(dense_layers(list(widths), activation()), **{"calibrate": False} | options)
 
 
 def parameters(net: tg.Network) -> list[tuple[np.ndarray, ...]]:

@@ -35,7 +35,8 @@ def fitted(method: str, problem: Problem, seed: int, **settings: object) -> obje
     if method == "Surrogate":
         return tg.Surrogate(seed=seed).fit(*data, progress=False)
     if method == "Network":
-        return dense((n_inputs, 50, 50, 1), seed=seed).fit(*data, **settings, progress=False)
+        net = dense((n_inputs, 50, 50, 1), seed=seed, calibrate=True)
+        return net.fit(*data, **settings, progress=False)
     net = build(method, testbed_widths(method, n_inputs), seed=seed, **settings)
     return net.fit(*data, epochs=1000 // max(n // 100, 1), batch_size=100, progress=False)
 

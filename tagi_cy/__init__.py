@@ -4,6 +4,7 @@ import importlib
 from typing import Any
 
 from tagi_cy._classifier import Classifier
+from tagi_cy._comparison import RuleComparison, compare_rules
 from tagi_cy._core.model import Model, ReliabilityWarning
 from tagi_cy._network import Network
 from tagi_cy._results import Moments, Prediction
@@ -80,6 +81,7 @@ __all__ = [
     "ReLU",
     "ReliabilityWarning",
     "Residual",
+    "RuleComparison",
     "SiLU",
     "Sigmoid",
     "Sine",
@@ -91,6 +93,7 @@ __all__ = [
     "VariationalLinear",
     "VariationalNetwork",
     "__version__",
+    "compare_rules",
     "exceedance",
     "export_c",
     "from_onnx",

@@ -150,7 +150,8 @@ class Classifier(Saved):
         if isinstance(network, SampledNetwork):
             network.loss, noise_std = "cross_entropy", None
         else:
-            targets, noise_std = 2 * targets - 1, TARGET_STD
+            assert isinstance(network, Network)
+            targets, noise_std, network.calibrate = 2 * targets - 1, TARGET_STD, False
         network.fit(x, targets, noise_std, epochs, batch_size, skip_failed=True, progress=progress)
         self.classes, network.n_skipped = classes, len(rows) - len(usable)
         if len(held):

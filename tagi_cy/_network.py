@@ -1,17 +1,21 @@
-"""The TAGI network: the method as published, in the units it is given."""
+"""The TAGI network: the published update, in the units it is given."""
 
+import functools
 import math
+import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal, Self, final
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
+from tagi_cy._core.blind import Split, calibration, set_aside
 from tagi_cy._core.compile import compile_plan, noise_head, rule_code
 from tagi_cy._core.layered import LayeredModel, TrainingSettings
 from tagi_cy._core.merging import local_epoch
 from tagi_cy._core.model import Layerwise
-from tagi_cy._core.propagation import propagate
+from tagi_cy._core.propagation import OVERFLOW, GaussianInputs, layer_by_layer, propagate
+from tagi_cy._kernels.core.parallel import threaded_work
 from tagi_cy._kernels.core.plan import Plan
 from tagi_cy._kernels.inference.derivatives import derivatives
 from tagi_cy._kernels.inference.jacobian import jacobian
@@ -21,10 +25,10 @@ from tagi_cy._kernels.training.train import Learner
 from tagi_cy._results import Moments, Prediction
 from tagi_cy._runtime.limits import require_memory
 from tagi_cy._runtime.ranks import ALONE, Ranks
-from tagi_cy._runtime.threads import map_rows, run_kernel
+from tagi_cy._runtime.threads import map_rows, parallel_map, run_kernel
 from tagi_cy._utils import validation as check
 from tagi_cy._utils.types import Array, Rule, State
-from tagi_cy.layers import Layer, Variational
+from tagi_cy.layers import Flatten, Layer, Variational
 from tagi_cy.layers._base import Builder, walk
 from tagi_cy.layers._saving import rebuild, restore_arrays
 
@@ -37,6 +41,9 @@ class Network(LayeredModel):
     `rule` says how a Gaussian passes an activation: "exact" moments, the mixture ReLU's
     "lambda", or local "linear"isation. With `heteroscedastic`, the learned noise depends on
     the input; the layers stay the same. The prior suits inputs and outputs of order one.
+
+    With `calibrate`, `fit` measures the error on rows that are set aside, and scales the predicted
+    epistemic variance to it. Without, the variances are the published method's.
     """
 
     def __init__(
@@ -49,6 +56,7 @@ class Network(LayeredModel):
         n_threads: int | None = None,
         heteroscedastic: bool = False,
         input_shape: Sequence[int] | None = None,
+        calibrate: bool = True,
     ) -> None:
         super().__init__(layers, input_shape, dtype, seed, n_threads)
         for layer in walk(self._layers):
@@ -59,6 +67,9 @@ class Network(LayeredModel):
         self._plan = compile_plan(self._layers, self._shape, self._dtype, seed, head=self._head)
         # Each output's noise variance: the mean and variance of the belief about it.
         self._noise = np.zeros((self.n_outputs, 2))
+        self.calibrate = calibrate
+        self._calibration: Array | None = None
+        self._copies: list[Network] = []  # each blind to a fold
 
     @property
     def heteroscedastic(self) -> bool:
@@ -87,24 +98,93 @@ class Network(LayeredModel):
     def _learners(self) -> list[Learner]:
         return [TagiUpdate(self._plan, self._noise)]
 
+    def _set_aside(self, settings: TrainingSettings) -> TrainingSettings:
+        if not self.calibrate:
+            self._calibration, self._copies = None, []
+            return settings
+        own, splits = set_aside(settings.runs, bool(self._copies))
+        if own is not None:
+            return settings._replace(runs=own.trained, splits=(own,))
+        del self._copies[len(splits) :]
+        self._copies += [self._copy() for _ in splits[len(self._copies) :]]
+        for copy in self._copies:
+            copy.rule, copy.n_threads = self.rule, self._n_threads
+            copy._prepare(settings)
+        return settings._replace(splits=tuple(splits))
+
+    def _copy(self) -> "Network":
+        options: State = {"dtype": self._dtype, "seed": self.seed, "input_shape": self._shape}
+        copy = Network(
+            self._layers, heteroscedastic=self.heteroscedastic, calibrate=False, **options
+        )
+        copy._plan.mean[:], copy._plan.var[:] = self._plan.mean, self._plan.var
+        copy._noise[:] = self._noise
+        return copy
+
     def _train(self, settings: TrainingSettings, errors: Array) -> None:
+        runs = settings.runs
+        tasks = [functools.partial(self._train_alone, settings, errors)]
+        for copy, split in zip(self._copies, settings.splits, strict=False):
+            copy._epochs = self._epochs
+            own = settings._replace(runs=split.trained, report=lambda rows: None)
+            tasks.append(functools.partial(copy._train_alone, own, np.empty_like(errors)))
+        if len(tasks) == 1:
+            return tasks[0]()
+        # Networks too small for threads of their own train side by side, unless that would keep
+        # Ctrl-C waiting.
+        work = 3 * self._plan.work * runs.n_total * len(errors)
+        small = 3 * self._plan.work * (settings.batch_size + 4) < threaded_work < work < 3e10
+        alone = runs.ranks.size == 1
+        parallel_map(operator.call, tasks, settings.n_threads if small and alone else 1)
+
+    def _train_alone(self, settings: TrainingSettings, errors: Array) -> None:
         if settings.local_steps == 1 or settings.runs.ranks.size == 1:
             return super()._train(settings, errors)
         mean, var = self._plan.mean.view(self._dtype), self._plan.var.view(self._dtype)
         rng = np.random.default_rng([self.seed, self._epochs, settings.runs.ranks.rank])
         errors[0] = local_epoch(settings, super()._train, (mean, var, self._noise), rng)
 
+    def _conclude(self, settings: TrainingSettings) -> None:
+        runs = settings.runs
+
+        def test(judge: Network, split: Split) -> Array:
+            x, y = runs.x[split.held], runs.y[split.held].astype(float)
+            own, _, noise = blind = self._evaluate(self._plan, x, self._noise, False)
+            mean, var, _ = (
+                blind if judge is self else judge._evaluate(judge._plan, x, judge._noise, False)
+            )
+            if runs.noise_std is not None:
+                noise = np.broadcast_to(runs.noise_std, runs.y.shape)[split.held] ** 2
+            return np.array([(y - mean) ** 2, (y - own) ** 2, var, noise])
+
+        if not settings.splits:
+            return
+        judges = self._copies or [self]
+        with np.errstate(over="ignore", invalid="ignore"):
+            held = runs.ranks.together(lambda: np.hstack([*map(test, judges, settings.splits)]))
+            found = calibration(held, runs.ranks)
+        if found is not None and not np.isfinite(found).all():
+            raise FloatingPointError(OVERFLOW.format("float64"))
+        self._calibration = found
+
+    def _lack_of_fit(self) -> Array | None:
+        """The calibration, unless the parameters have been fixed since."""
+        return None if self._calibration is None or not self._plan.var.any() else self._calibration
+
     def predict(self, x: ArrayLike) -> Prediction:
         """The output's mean and variance at the known inputs x (n, X), in diagonal mode."""
-        return Prediction(*self._evaluate(self._plan, x, self._noise, self._columns.flat))
+        flat = self._columns.flat
+        return Prediction(*self._evaluate(self._plan, x, self._noise, flat, self._calibration))
 
-    def _evaluate(self, plan: Plan, x: Any, noise: Array | None, flat: bool) -> tuple[Array, ...]:
+    def _evaluate(
+        self, plan: Plan, x: Any, noise: Array | None, flat: bool, scales: Array | None = None
+    ) -> tuple[Array, ...]:
         x = self._rows(x)
 
         def run(rows: Array) -> tuple[Array, ...]:
             work = (len(rows) + 4) * plan.work
             arrays = run_kernel(
-                predict, work, self._n_threads, plan, self._rule_code, rows, noise, flat
+                predict, work, self._n_threads, plan, self._rule_code, rows, noise, scales, flat
             )
             if arrays is None:
                 raise self._overflow(x)
@@ -124,6 +204,7 @@ class Network(LayeredModel):
         covariance: Literal["full", "diagonal"] = "full",
         rule: Rule | None = None,
         parameter_uncertainty: bool = True,
+        layers: bool = False,
         comm: Any = None,
     ) -> Moments:
         """The moments of the noise-free output for Gaussian inputs, always in float64.
@@ -131,14 +212,42 @@ class Network(LayeredModel):
         `mean` is (n, X). `cov` is (X, X) or (n, X, X); for independent inputs pass `std`
         instead: one number, (X,) or (n, X). "diagonal" drops every covariance between units,
         the inputs' too. Without `parameter_uncertainty` the parameters are their means.
+        With `layers`, the result's `layers` has the `Moments` of each layer's units.
         With an mpi4py `comm`, every rank passes the same points and computes its part of them.
         """
         ranks = ALONE if comm is None else Ranks(comm)
         check.one_of(covariance, "covariance", ("full", "diagonal"))
         code = self._rule_code if rule is None else rule_code(rule, self._layers)
         inputs = ranks.together(lambda: self._gaussian(mean, cov, std))
-        full, plan = covariance == "full", self._wide_plan()
-        return propagate(plan, code, inputs, full, parameter_uncertainty, self._n_threads, ranks)
+        full = covariance == "full"
+
+        def step(plan: Plan, given: GaussianInputs, gains: bool = True) -> Moments:
+            threads = self._n_threads
+            return propagate(plan, code, given, full, parameter_uncertainty, threads, ranks, gains)
+
+        each: tuple[Moments, ...] = ()
+        if layers:
+            plans = [None if stage is None else stage._plan for stage in self._stages()]
+            each = layer_by_layer(plans, inputs, full, step)
+        result = step(plan := self._wide_plan(), inputs, gains=False)
+        result.layers = each
+        if parameter_uncertainty and self._calibration is not None:
+            var = self._evaluate(plan, inputs.mean, self._noise, False)[1]
+            added = (self._calibration[0] - 1) * var + self._calibration[1] * (var > 0)
+            result.var += added
+            if full:
+                np.einsum("ijj->ij", result.cov)[...] += added
+        return result
+
+    def _stages(self) -> list["Network | None"]:
+        """Each layer as a float64 network of its own; None for one that only changes the shape."""
+        stages: list[Network | None] = []
+        shape = self._shape
+        for layer in self._layers:
+            own = functools.partial(Network, [layer], input_shape=shape, n_threads=self._n_threads)
+            stages.append(None if isinstance(layer, Flatten) else own())
+            shape = layer.output_shape(shape)
+        return stages
 
     def _wide_plan(self) -> Plan:
         return self._plan if self._dtype == np.float64 else self._twin_plan("wide", Builder())
@@ -163,41 +272,69 @@ class Network(LayeredModel):
         return self._derivatives(x, derivatives, self._wide_plan(), False)
 
     def jacobian_var(self, x: ArrayLike) -> Array:
-        return self._derivatives(x, derivatives, self._wide_plan(), True)
+        var = self._derivatives(x, derivatives, self._wide_plan(), True)
+        if self._calibration is not None:
+            var *= self._calibration[0, :, None]
+        return var
 
     def layerwise(self) -> Layerwise:
         return Layerwise(at_means(self._layers, self._shape, self._n_threads))
 
     def draw(self, seed: int) -> Callable[[ArrayLike], Array]:
-        """The network at one draw of its parameters, as a function of x (n, X)."""
+        """The network at one draw of its parameters, as a function of x (n, X). After a calibrated
+        fit, its distance from the mean is scaled to the predicted variance."""
         rng = np.random.default_rng(check.whole_number(seed, "seed", least=0))
-        layers = [layer.copy() for layer in self._layers]
-        for layer in walk(layers):
-            for group in layer.shapes():
-                mean, var = layer.arrays[f"{group}_mean"], layer.arrays[f"{group}_var"]
-                layer.arrays[f"{group}_mean"] = rng.normal(mean, np.sqrt(var))
-        plan, flat = compile_plan(layers, self._shape, self._dtype), self.flat
-        return lambda x: self._evaluate(plan, x, None, flat)[0]
+        drawn, opposite = ([layer.copy() for layer in self._layers] for _ in range(2))
+        for layer, other in zip(walk(drawn), walk(opposite), strict=True):
+            for key in (f"{group}_mean" for group in layer.shapes()):
+                mean, var = layer.arrays[key], layer.arrays[key.removesuffix("mean") + "var"]
+                layer.arrays[key] = rng.normal(mean, np.sqrt(var))
+                other.arrays[key] = 2.0 * mean - layer.arrays[key]
+        flat, dtype = self.flat, self._dtype
+        if (scales := self._lack_of_fit()) is None:
+            plan = compile_plan(drawn, self._shape, dtype)
+            return lambda x: self._evaluate(plan, x, None, flat)[0]
+        # Half the difference of opposite draws has no bias for the factor to magnify.
+        plans = [compile_plan(layers, self._shape, check.FLOATS[0]) for layers in (drawn, opposite)]
+        factor, offset = (np.sqrt(scales[0]) - 1) / 2, rng.normal(0, np.sqrt(scales[1]))
+
+        def values(x: ArrayLike) -> Array:
+            one, other = (self._evaluate(plan, x, None, flat)[0] for plan in plans)
+            return np.asarray(one + factor * (one - other) + offset, dtype)
+
+        return values
 
     def _state(self) -> State:
         head = self._head and self._head.arrays
-        return super()._state() | {"noise_head": head, "rule": self.rule, "noise": self._noise}
+        return super()._state() | {
+            **{"noise_head": head, "rule": self.rule, "noise": self._noise},
+            **{"calibrate": bool(self.calibrate), "calibration": self._calibration},
+            "copies": [copy._state() for copy in self._copies],
+        }
 
     @classmethod
     def _rebuilt(cls, state: State) -> Self:
         network = cls(
             rebuild(state["layers"]),
             heteroscedastic=state["noise_head"] is not None,
-            **{name: state[name] for name in ("rule", "dtype", "seed", "input_shape")},
+            **{name: state[name] for name in ("rule", "dtype", "seed", "input_shape", "calibrate")},
         )
         if network._head is not None:
             restore_arrays(network._head, state["noise_head"])
         network._noise[...] = check.shaped(state["noise"], "noise", network._noise.shape)
         check.require_non_negative(network._noise, "noise")
+        if state["calibration"] is not None:
+            scales = check.shaped(state["calibration"], "calibration", (2, network.n_outputs))
+            check.require_non_negative(scales, "calibration")
+            network._calibration = np.array(scales, float, order="C")
+        network._copies = [cls._rebuilt(copy | {"copies": []}) for copy in state["copies"]]
+        if any(copy._plan.widths != network._plan.widths for copy in network._copies):
+            raise ValueError("a copy of the network has other layers")
         return network._restore(state)
 
     def __repr__(self) -> str:
-        noise = ", heteroscedastic=True" if self.heteroscedastic else ""
+        noise = ", heteroscedastic=True" * self.heteroscedastic
+        noise += ", calibrate=False" * (not self.calibrate)
         return f"Network({list(self._layers)}, rule={self.rule!r}, dtype='{self._dtype}'{noise})"
 
 

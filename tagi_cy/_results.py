@@ -100,8 +100,10 @@ class Moments:
     """The noise-free output under Gaussian inputs.
 
     `mean`, `var` and `std` are (n, Y), `cov` is (n, Y, Y), and `cross_cov`, between inputs and
-    outputs, is (n, X, Y).
+    outputs, is (n, X, Y). If they were asked for, `layers` has the same for each layer's units.
     """
+
+    layers: tuple["Moments", ...] = ()
 
     def __init__(self, mean: Array, var: Array, cov: Array | None, cross_cov: Array) -> None:
         self.mean = mean

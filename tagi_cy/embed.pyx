@@ -43,12 +43,12 @@ cdef class Evaluator:
                 f"An Evaluator takes a Network, not {type(network).__name__}. For a Surrogate, "
                 "use tagi_cy.export_c."
             )
-        network = Network._rebuilt(network._state() | {"dtype": "float64"})
+        network = Network._rebuilt(network._state() | {"dtype": "float64", "copies": []})
         cdef Plan plan = network._plan
         cdef Rule rule = network._rule_code
         self.n_inputs, self.n_outputs = plan.n_inputs, plan.n_outputs
         cdef cnp.ndarray memory = np.zeros(
-            sizeof(State) + 8 * (self.n_inputs + 1) * self.n_outputs, np.uint8
+            sizeof(State) + 8 * (self.n_inputs + 4) * self.n_outputs, np.uint8
         )
         cdef State* state = <State*>cnp.PyArray_DATA(memory)
         cdef Team team = Team(1, 0, False, &state.cancellation)
@@ -70,6 +70,8 @@ cdef class Evaluator:
         state.prediction.plan, state.prediction.block = <void*>plan, block
         state.prediction.lanes = (<Workspace>spaces[0]).lanes
         state.prediction.levels = <Level*>cnp.PyArray_DATA(network._noise)
+        if network._calibration is not None:
+            state.prediction.calibration = <double*>cnp.PyArray_DATA(network._calibration)
         plan.square_weights(&team, state.prediction.lanes, False)
         if propagation:
             state.propagation.plan, state.propagation.lanes = <void*>plan, space.lanes
@@ -119,4 +121,14 @@ cdef class Evaluator:
         leave_kernel_mode(mode)
         if job.failed:
             memset(state.arrays[1], 0, state.sizes[1])
-        return job.failed
+        cdef double* scales = state.prediction.calibration
+        if job.failed or scales == NULL:
+            return job.failed
+        # What the calibration adds at the mean input: its variance, less the published one.
+        cdef double* var = <double*>(state + 1) + (width + 1) * size
+        if self.predict(1, mean, var + size, var, var + 2 * size):
+            return 1
+        for j in range(size):
+            if var[j] > 0:
+                cov_out[j * size + j] += max(var[j] - (var[j] - scales[size + j]) / scales[j], 0.0)
+        return 0

@@ -13,7 +13,7 @@ LEVELS = [
     "__init__",
     "plot sklearn",
     "_storage export interop embed",
-    "studies testbed",
+    "studies testbed _comparison",
     "surrogate _classifier",
     "_network sampled",
     "_core",

@@ -61,3 +61,29 @@ def test_what_is_left_open_is_asked_for(ax):
         tg.plot.prediction(dense([1, 1]), ax=ax)
     with pytest.raises(ValueError, match="has been fitted"):
         tg.plot.history(dense([1, 1]), ax=ax)
+
+
+def test_the_gains_are_the_papers(ax):
+    linear, mixture, exact = (line.get_xydata().T for line in tg.plot.gains(ax=ax).lines)
+    a = exact[0]
+    omega, kappa = stats.norm.cdf(a), stats.truncnorm(-a, np.inf).var()
+    expected = [a > 0, np.sqrt(omega * kappa), omega]
+    np.testing.assert_allclose([linear[1], mixture[1], exact[1]], expected, atol=1e-9)
+
+
+def test_a_correlation_matrix_leaves_out_units_that_do_not_vary(ax):
+    options = {"rule": "linear", "layers": True, "parameter_uncertainty": False}
+    hidden = NET.propagate(X[:2], std=0.3, **options).layers[1]
+    shown, varies = tg.plot.correlation(hidden, point=1, ax=ax).images[0], hidden.var[1] > 0
+    np.testing.assert_array_equal(shown.get_array().mask, ~np.outer(varies, varies))
+    np.testing.assert_allclose(shown.get_array().diagonal()[varies], 1)
+
+
+def test_errors_are_drawn_by_depth_and_by_input_std(ax):
+    found = tg.compare_rules(NET, X[0], std=0.5, samples=256)
+    lines = tg.plot.error_by_depth(found, error="mean", ax=ax).lines
+    np.testing.assert_allclose([line.get_ydata() for line in lines], 100 * found.mean)
+    other = tg.plot.error_by_input_std(NET, X[0], [0.1, 0.5], samples=256, ax=Figure().subplots())
+    np.testing.assert_allclose(
+        [line.get_ydata()[1] for line in other.lines], 100 * found.std[:, -1]
+    )

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
+from tagi_cy._core.blind import Split
 from tagi_cy._core.compile import checked_input_shape, compile_plan, views_of
 from tagi_cy._core.model import SavedModel
 from tagi_cy._core.propagation import OVERFLOW, GaussianInputs, read_gaussian
@@ -36,6 +37,7 @@ class TrainingSettings(NamedTuple):
     n_threads: int | None
     shuffled: bool
     report: Callable[[int], None] = lambda rows: None
+    splits: tuple[Split, ...] = ()  # of the rows, for each network that is blind to some
 
 
 class LayeredModel(SavedModel):
@@ -142,8 +144,12 @@ class LayeredModel(SavedModel):
     @abstractmethod
     def _learners(self) -> list[Learner]: ...
 
-    def _conclude(self, runs: Runs) -> None:
-        """What is left to do after a fit's last epoch."""
+    def _set_aside(self, settings: TrainingSettings) -> TrainingSettings:
+        """Before a fit's first epoch, choose any rows to test it on."""
+        return settings
+
+    def _conclude(self, settings: TrainingSettings) -> None:
+        """What is left to do after a call's last epoch."""
 
     def fit(
         self,
@@ -183,6 +189,8 @@ class LayeredModel(SavedModel):
         self._history = np.empty(0)
         if saved:
             self._become(saved)
+        settings = self._set_aside(settings)
+        runs = settings.runs
         with progress_bar(epochs * runs.n_total, "rows", progress and not ranks.rank) as report:
             settings = settings._replace(
                 report=lambda n: report(len(self.history) * runs.n_total + n)
@@ -197,7 +205,7 @@ class LayeredModel(SavedModel):
                     self._epochs += len(finished)
                     self._history = np.concatenate([self.history, finished])
                 if first + most >= epochs:
-                    self._conclude(runs)
+                    self._conclude(settings)
                 if store:
                     store.offer(self._state, last=first + 1 == epochs)
         return self
@@ -223,6 +231,7 @@ class LayeredModel(SavedModel):
         else:
             with progress_bar(n, "rows", progress and not ranks.rank) as report:
                 self._train(settings._replace(report=report), errors)
+        self._conclude(settings)
         return self
 
     def _read(

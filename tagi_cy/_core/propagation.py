@@ -1,5 +1,6 @@
 """Checks Gaussian inputs and sends them through a plan."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +11,7 @@ from tagi_cy._kernels.core.plan import Plan
 from tagi_cy._kernels.inference import propagate as kernel
 from tagi_cy._kernels.inference.semidefinite import first_defect
 from tagi_cy._results import Moments
+from tagi_cy._runtime.blas import serial_blas
 from tagi_cy._runtime.limits import require_memory
 from tagi_cy._runtime.ranks import ALONE, Ranks
 from tagi_cy._runtime.threads import run_kernel, thread_count
@@ -80,8 +82,10 @@ def propagate(
     parameter_uncertainty: bool,
     n_threads: int | None,
     ranks: Ranks = ALONE,
+    gains: bool = False,
 ) -> Moments:
-    """All ranks pass the same points, take a part each, and get all the results."""
+    """All ranks pass the same points, take a part each, and get all the results. With `gains`,
+    `cross_cov` holds the factor J of cov(x, y) = cov(x) J."""
     if ranks.size > 1:
         ranks.agree(fingerprint(vars(inputs), plan.mean), "the model or the points, by fingerprint")
         n_threads, n = ranks.threads(n_threads), len(inputs.mean)
@@ -89,11 +93,8 @@ def propagate(
         tables: list[Any] = [
             a if a is None or len(a) < n else a[mine] for a in vars(inputs).values()
         ]
-        part = ranks.together(
-            lambda: propagate(
-                plan, rule, GaussianInputs(*tables), full, parameter_uncertainty, n_threads
-            )
-        )
+        own = plan, rule, GaussianInputs(*tables), full, parameter_uncertainty, n_threads
+        part = ranks.together(lambda: propagate(*own, gains=gains))
         mean, var, cross_cov = map(ranks.stack, (part.mean, part.var, part.cross_cov))
         return Moments(mean, var, ranks.stack(part.cov) if full else None, cross_cov)
     n, n_inputs, n_outputs = *inputs.mean.shape, plan.widths[plan.output]
@@ -109,8 +110,37 @@ def propagate(
     cov = np.empty((n, n_outputs, n_outputs)) if full else None
     cross_cov = np.empty((n, n_inputs, n_outputs))
     parameter_var = plan.var if parameter_uncertainty else np.zeros(plan.size, np.uint8)
-    arrays = inputs.mean, inputs.var, cov_in, mean, var, cov, cross_cov
+    arrays = inputs.mean, inputs.var, cov_in, mean, var, cov, cross_cov, gains
     work = n * (plan.work + full * plan.full_work) * 4
     if not run_kernel(kernel.propagate, work, n_threads, plan, rule, parameter_var, *arrays):
         raise FloatingPointError(OVERFLOW.format("float64"))
     return Moments(mean, var, cov, cross_cov)
+
+
+def layer_by_layer(
+    plans: Sequence[Plan | None],
+    inputs: GaussianInputs,
+    full: bool,
+    step: Callable[[Plan, GaussianInputs], Moments],
+) -> tuple[Moments, ...]:
+    """The moments after each plan in turn; None changes nothing. `step` gives a plan's gains."""
+    (n, width), widths = inputs.mean.shape, [p.widths[p.output] for p in plans if p is not None]
+    require_memory(
+        8.0 * n * sum(w * (2 + width + full * w) for w in (width, *widths)),
+        f"The moments of every layer at {n:,} points",
+        "Pass fewer points at a time.",
+    )
+    var = np.broadcast_to(inputs.var, (n, width)).copy()
+    cov = var[:, None] * np.eye(width) if inputs.cov is None or not full else inputs.cov
+    cov = np.broadcast_to(cov, (n, width, width)).copy()
+    results = [Moments(inputs.mean.astype(float), var, cov, cov)]
+    for plan in plans:
+        if plan is None:
+            results.append(results[-1])
+            continue
+        moments = step(plan, inputs)
+        with serial_blas:
+            moments.cross_cov = results[-1].cross_cov @ moments.cross_cov
+        inputs = GaussianInputs(moments.mean, moments.var, moments.cov if full else None)
+        results.append(moments)
+    return tuple(results[1:])

@@ -21,6 +21,8 @@ def _seats_1_to_2(name: str, posterior: State, n_outputs: int) -> list[State]:
         weights = {"weight": np.full(width, weight), "variance_weight": np.full(width, share)}
         return {"member": member, "kind": 0, "first": first} | weights
 
+    for key in {"features", "network"} & set(posterior):
+        posterior = posterior | {key: _from_1_to_2("Network", posterior[key])}
     if name == "last_layer":
         trend = posterior.get("plane")
         posterior = posterior | {"trend": trend and trend | {"variance_factor": trend["doubt"]}}
@@ -52,13 +54,14 @@ def _fitted_1_to_2(old: State) -> State:
         }
     open_ends = np.repeat([[-np.inf], [np.inf]], n_outputs, axis=1)
     committee = {"seats": _seats_1_to_2(name, posterior, n_outputs), "disagreement": 0.0}
-    scores = old["cross_validation"]
+    scores, shape = old["cross_validation"], old["calibration"]["shape"]
+    shape = shape and shape | {"network": _from_1_to_2("Network", shape["network"])}
     return {
         "posterior": name,
         "encoder": inputs | {"floor": np.zeros(len(inputs["centre"]))},
         "transform": outputs | {"ends": open_ends, "bounds": open_ends},
         "committee": committee | {"reach": np.full((1, n_outputs), np.inf)},
-        "calibration": {"flat": np.zeros(n_outputs)} | old["calibration"],
+        "calibration": {"flat": np.zeros(n_outputs)} | old["calibration"] | {"shape": shape},
         "gaps": None,
         "cross_validation": scores | {"outliers": [], "notes": [], "predicted": None},
         "noise_known": old["noise_known"],
@@ -79,6 +82,8 @@ def _from_1_to_2(kind: str, state: State) -> State:
     if kind in SAMPLED:
         renamed = {"copies" if k == "planes" else k: v for k, v in state["parameters"].items()}
         return {"noise_share": None} | state | {"parameters": renamed}
+    if kind == "Network":
+        return state | {"calibrate": True, "calibration": None, "copies": []}
     return state
 
 

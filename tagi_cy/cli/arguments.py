@@ -43,7 +43,7 @@ def build_parser() -> Parser:
         command = subparsers.add_parser(run.__name__, help=run.__doc__, description=run.__doc__)
         command.set_defaults(run=run)
         if model:
-            command.add_argument("model", type=Path, help="a saved model")
+            command.add_argument("model", type=Path, help="a saved model, or an .onnx file")
         if inputs:
             command.add_argument(
                 "--inputs",
@@ -81,7 +81,11 @@ def build_parser() -> Parser:
     )
     _table_options(command)
 
-    add(commands.propagate, inputs=True)
+    add(commands.propagate, inputs=True).add_argument(
+        "--compare",
+        action="store_true",
+        help="set a network's rules against sampling, layer by layer",
+    )
     add(commands.sobol, inputs=True)
 
     command = add(commands.suggest, inputs=True)

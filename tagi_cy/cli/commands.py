@@ -52,8 +52,12 @@ def _require_replaceable(path: Path, start: bytes) -> None:
                 )
 
 
+def _load(path: Path) -> Any:
+    return tg.from_onnx(path) if path.suffix.lower() == ".onnx" else tg.load(path)
+
+
 def _study(options: Namespace) -> Study:
-    model = tg.load(options.model)
+    model = _load(options.model)
     if not isinstance(model, Model):
         raise ValueError(f"{options.model} holds a classifier, and the commands take regressions.")
     return Study.of(model, judge=False)
@@ -140,9 +144,20 @@ def predict(options: Namespace) -> None:
     write_csv(names, np.hstack([x, results]), [table.cells[k].tolist() for k in labels])
 
 
+def _compare(model: Any, inputs: tg.Inputs, seed: int) -> tg.RuleComparison:
+    if (moments := inputs.gaussian_moments()) is None:
+        say("The rules take Gaussian inputs, so these are replaced by their mean and covariance.")
+        x = inputs.sample(2**14, seed=seed)
+        moments = x.mean(axis=0), np.atleast_2d(np.cov(x.T))
+    return tg.compare_rules(model, moments[0][None], moments[1], seed=seed)
+
+
 def propagate(options: Namespace) -> None:
     """Print the outputs' mean, std, parts of the variance and quantiles."""
     study = _study(options)
+    if options.compare:
+        print(_compare(study.model, _inputs(options, study), options.seed))
+        return
     result = tg.propagate(study.model, _inputs(options, study), seed=options.seed)
     print(result, result.quantile_table(), sep="\n\n")
 
@@ -164,7 +179,7 @@ def suggest(options: Namespace) -> None:
 
 def export(options: Namespace) -> None:
     """Write a model as C source with a Fortran module."""
-    for path in tg.export_c(tg.load(options.model), options.output, options.name):
+    for path in tg.export_c(_load(options.model), options.output, options.name):
         say(f"Wrote {path}.")
 
 

@@ -30,7 +30,7 @@ def train(seed: int = 0) -> Network:
     """50 units, on a range that holds the widest input. As in the paper, the parameters'
     variances are then set to zero, so that only the input is uncertain."""
     x = np.random.default_rng(seed).normal(0, 0.7, 20_000).clip(-2.5, 2.5)
-    net = Network([Linear(1, 50), ReLU(), Linear(50, 1)], seed=seed)
+    net = Network([Linear(1, 50), ReLU(), Linear(50, 1)], seed=seed, calibrate=False)
     net.fit(x, cubic(x), noise_std=0.01, epochs=200)
     for layer in net.layers[::2]:
         layer.weight_var = layer.bias_var = 0

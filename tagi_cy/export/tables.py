@@ -134,7 +134,8 @@ class Tables:
         fields |= {"y_centre": 0 * y, "y_scale": y, "inverse_reach": 0 * y}
         if (head := network._head) is not None:
             fields["noise_head"] = self._declare("Layer", self._layer(head, head.n_inputs))
-        return fields | {"epistemic": y, "flat": 0 * y, "noise": network._noise[:, 0]}
+        factor, added = (y, 0 * y) if (found := network._lack_of_fit()) is None else found
+        return fields | {"epistemic": factor, "flat": added, "noise": network._noise[:, 0]}
 
     def _surrogate(self, model: Surrogate) -> dict[str, Any]:
         """Each part gives its own fields."""

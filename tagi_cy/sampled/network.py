@@ -12,7 +12,6 @@ from numpy.typing import ArrayLike, DTypeLike
 from tagi_cy._core.compile import compile_plan
 from tagi_cy._core.layered import LayeredModel, TrainingSettings
 from tagi_cy._core.model import Layerwise
-from tagi_cy._core.runs import Runs
 from tagi_cy._kernels.inference.sample import sample
 from tagi_cy._kernels.inference.summary import summarise
 from tagi_cy._kernels.training.adam import Adam
@@ -32,6 +31,7 @@ Loss = Literal["gaussian", "squared", "cross_entropy"]
 SAMPLES = 100
 WEAK_PRIOR = 0.001  # its weight, where the whole of it would cost accuracy or all the spread
 SHARE_ROWS = 256  # that split the learned level into noise and spread
+STREAM_STRIDE, STREAM_MEMORY = 256, 32  # a stream has one row in 256 measured, and recalls 32
 SLAB = 2**20  # outputs that are held at a time
 
 
@@ -141,13 +141,20 @@ class SampledNetwork(LayeredModel):
             for member, weights in enumerate(parameters.members)
         ]
 
-    def _conclude(self, runs: Runs) -> None:
+    def _conclude(self, settings: TrainingSettings) -> None:
         """A loss for each pass learns the level of single passes' residuals. That includes their
-        spread, which a prediction adds again, so this measures the share that the mean leaves."""
+        spread, which a prediction adds again, so this measures the share that the mean leaves. A
+        stream of `partial_fit` calls has a few of its rows measured, into a running average."""
+        runs, old = settings.runs, None if settings.shuffled else self._noise_share
         if self.loss != "gaussian" or runs.noise_std is not None or self._method.averages_passes:
             return
         most = min(SHARE_ROWS, max(SLAB // (SAMPLES * self.n_outputs), 16))
-        rows = np.linspace(0, runs.n_used - 1, min(runs.n_used, most), dtype=np.int64)
+        if not settings.shuffled:
+            due = self._n_rows // STREAM_STRIDE - (self._n_rows - runs.n_total) // STREAM_STRIDE
+            if (most := min(most, max(due, STREAM_MEMORY * (old is None)))) == 0:
+                return
+        rng = np.random.default_rng([self.seed, self._n_rows])
+        rows = np.sort(rng.choice(runs.n_used, min(runs.n_used, most), replace=False))
         rows = rows if runs.rows is None else runs.rows[rows]
 
         def measure() -> Array:
@@ -155,6 +162,9 @@ class SampledNetwork(LayeredModel):
             return np.array([np.sum((runs.y[rows] - mean) ** 2, axis=0), var.sum(axis=0)])
 
         squares, spread = runs.ranks.total(runs.ranks.together(measure)) + 1e-300
+        if old is not None:
+            earlier = max(STREAM_MEMORY - runs.ranks.total(len(rows)), 0) * self._levels.mean(0)
+            squares, spread = squares + earlier * old, spread + earlier * (1 - old)
         self._noise_share = squares / (squares + spread)
 
     def _count(self, samples: int | None) -> int:

@@ -45,7 +45,7 @@ class Diagonal(Member):
         return cls(serial(network), noise)
 
     def updated(self, every: Data | None, new: Data, job: Job) -> Self:
-        network = Network(self.network.layers, n_threads=job.n_threads)
+        network = Network(self.network.layers, n_threads=job.n_threads, calibrate=False)
         noise = np.ones(1) if new.noise is None else new.noise
         noise = noise if new.known else noise * self.noise
         train(network, Data(new.x, new.y, np.broadcast_to(noise, new.y.shape), known=True), 1, job)

@@ -63,7 +63,7 @@ class Fitted:
             1 if function == self.mean else 16 if function == self.jacobian_var else 4
         )
         size = widths[0] + widths[1] * len(self.committee.rule.kinds)
-        block = min(max(len(table) // 16, least), 4 * least, max(2**20 // size, 32))
+        block = min(max(len(table) // 64, least), 4 * least, max(2**20 // size, 32))
         with serial_blas:
             return map_rows(run, table, block, n_threads)
 

@@ -67,7 +67,7 @@ def find_noise_shape(rows: Data, held: HeldOut, job: Job) -> tuple[NoiseShape, A
     epochs = int(np.clip(40_000 // len(x), 4, 40))
 
     def train(chosen: Indices) -> Network:
-        network = Network(layers, seed=job.seed, n_threads=job.n_threads)
+        network = Network(layers, seed=job.seed, n_threads=job.n_threads, calibrate=False)
         return network.fit(x[chosen], roots[chosen], 1.0, epochs, progress=False)
 
     predicted = np.empty_like(roots)

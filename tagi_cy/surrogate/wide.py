@@ -62,7 +62,9 @@ def _new_network(data: Data, job: Job) -> Network:
         (64, 64) if n < 5000 else (128, 128) if n < 20_000 else (128, 128, 128)
     )
     layers = dense_layers((n_inputs, *hidden, data.y.shape[1]), settings.activation)
-    network = Network(layers, dtype="float32", seed=job.seed, n_threads=job.n_threads)
+    network = Network(
+        layers, dtype="float32", seed=job.seed, n_threads=job.n_threads, calibrate=False
+    )
     for layer in network.layers[::2]:
         for name, array in layer.arrays.items():
             array *= (settings.prior_scale or 1) ** (2 if name.endswith("var") else 1)

@@ -206,3 +206,24 @@ def test_a_reader_that_stops_early_causes_no_traceback(files):
         assert process.stdout.readline().startswith(b'"a","b"')
         process.stdout.close()
         assert process.stderr.read() == b""
+
+
+@pytest.mark.parametrize("name", ["net.tagi", "net.onnx"])
+def test_a_networks_rules_are_compared(name, run, tmp_path):
+    layers = [tg.Linear(1, 8), tg.ReLU(), tg.Linear(8, 1)]
+    if name == "net.tagi":
+        tg.Network(layers).save(name)
+    else:
+        onnx = pytest.importorskip("onnx")
+        header = '<ir_version: 8, opset_import: ["" : 17]> net (float[N, 1] x) => (float[N, 2] y)'
+        body = "<float[1, 2] w = {1, -2}> { z = MatMul(x, w) y = Relu(z) }"
+        onnx.save(onnx.parser.parse_model(header + body), name)
+    (tmp_path / "in.toml").write_text(f"[inputs]\nx0 = {UNIFORM}")
+    out, err = run("propagate", name, "--compare", "--inputs", "in.toml")
+    assert out.split()[:7] == ["linear"] * 2 + ["lambda"] * 2 + ["exact"] * 2 + ["sampling"]
+    assert "ReLU()" in out
+    assert "replaced by their mean and covariance" in err
+
+
+def test_a_surrogate_has_no_rules_to_compare(run, files):
+    assert "not on a Surrogate" in run("propagate", "model.tagi", "--compare", status=1).err

@@ -69,7 +69,7 @@ def test_a_table_of_over_a_gibibyte_streams_with_each_row_once(tmp_path):
     n, width = 70_001, 4096
     x = np.lib.format.open_memmap(tmp_path / "x.npy", "w+", np.float32, (n, width))  # sparse
     y = np.sqrt(np.arange(n, dtype=float))
-    net = tg.Network([tg.Linear(width, 1)], dtype="float32")
+    net = tg.Network([tg.Linear(width, 1)], dtype="float32", calibrate=False)
     net.layers[0].weight_var = net.layers[0].bias_var = net.layers[0].bias_mean = 0
     tracemalloc.start()
     net.fit(x, y, 1.0, epochs=1, batch_size=64)

@@ -202,6 +202,7 @@ def test_scratch_memory_does_not_grow_with_the_rows_or_the_batch():
     for n in 300, 6000:
         net, x = build("strided")
         x, y = np.zeros((n, *x.shape[1:])), np.zeros((n, net.n_outputs))
+        net.calibrate = False
         tracemalloc.start()
         net.fit(x, y, 1.0, epochs=1, batch_size=n)
         peaks.append(tracemalloc.get_traced_memory()[1])

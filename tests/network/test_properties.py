@@ -61,10 +61,16 @@ def test_random_networks_on_odd_arrays(seed, monkeypatch):
     rng = np.random.default_rng(seed)
     monkeypatch.setenv("TAGI_CY_SIMD", rng.choice(tg._kernels.simd.cpu.instruction_sets()))
     (layers, shape), dtype = random_network(rng), ["float32", "float64"][seed % 2]
-    net = tg.Network(layers, input_shape=shape, rule="linear", dtype=dtype, seed=seed)
+    options = {"rule": "linear", "dtype": dtype, "seed": seed}
+    net, calibrated = (
+        tg.Network(layers, input_shape=shape, calibrate=on, **options) for on in (False, True)
+    )
     x = rng.normal(size=(rng.choice([1, 3, 33, 70]), *shape))
     y = rng.normal(size=(len(x), net.n_outputs))
-    net.fit(odd_view(x, rng), odd_view(y, rng), 1.0, 2, int(rng.integers(1, 50)))
+    data = odd_view(x, rng), odd_view(y, rng), 1.0, 2, int(rng.integers(1, 50))
+    np.testing.assert_array_equal(
+        calibrated.fit(*data).predict_mean(x), net.fit(*data).predict_mean(x)
+    )
     mean, var = reference.image_moments(net.layers, x, 0 * x)
     p = net.predict(odd_view(x, rng))
     assert_close(p.mean, mean, 10 * TOLERANCE[dtype])

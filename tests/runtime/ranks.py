@@ -42,11 +42,12 @@ def steps_equal_those_on_the_joined_batch():
                 rows = np.concatenate([part[first : first + batch_size] for part in parts])
                 alone._n_rows = sum(counts) - len(rows)  # the prior is weighed against all the rows
                 alone.partial_fit(X[rows], Y[rows], None, len(rows))
+            assert_same_everywhere(shared, X)
+            shared._noise_share = alone._noise_share = None  # which each call measures on its rows
             p, q = shared.predict(X), alone.predict(X)
             for name in "mean", "epistemic_var", "noise_var":
                 assert_close(getattr(p, name), getattr(q, name), 1e-8)
             np.testing.assert_array_equal(shared.bounds, alone.bounds)
-            assert_same_everywhere(shared, X)
 
 
 def known_noise_stays_with_its_rows():

@@ -119,3 +119,14 @@ def test_every_study_accepts_it(kind):
     assert found.mean[0] == pytest.approx(0.5, abs=0.07)
     assert tg.suggest(net, inputs, 3).shape == (3, 2)
     assert tg.exceedance(net, inputs, 0).probability == pytest.approx(0.5, abs=0.03)
+
+
+@pytest.mark.parametrize("rows", [16, 2000])
+def test_a_stream_counts_the_spread_once(kind, rows):
+    (x, y), (new_x, new_y) = toy_data(2000, noise=0.05), toy_data(2000, noise=0.05, seed=1)
+    net = small_sampled(kind, learning_rate=0.005)
+    for first in range(0, 30_000, rows):
+        net.partial_fit(x[first % 2000 :][:rows], y[first % 2000 :][:rows])
+    p = net.predict(new_x)
+    assert p.noise_var.mean() < 1.5 * np.mean((p.mean - new_y) ** 2)
+    assert np.mean(abs(p.mean - new_y) < 1.96 * p.std) > 0.9

@@ -7,7 +7,7 @@ from libc.string cimport memcpy
 import numpy as np
 
 from tagi_cy._kernels.core.parallel cimport run
-from tagi_cy._kernels.simd.table cimport count_blocks, matrix
+from tagi_cy._kernels.simd.table cimport count_blocks, matrix, mix
 
 cnp.import_array()
 
@@ -23,6 +23,7 @@ cdef extern from *:
 
 cdef enum:
     LOAD_ROWS = 8
+    HASHED = 64   # columns of a table that a row is known by
     STRIP = 1024  # columns whose bounds are found together
 
 cdef struct Load:
@@ -222,4 +223,35 @@ def column_bounds(cnp.ndarray array, cnp.ndarray rows, double largest):
     for j in range(width):
         if not (bounds[j] >= -largest and bounds[width + j] <= largest):
             return None
+    return result
+
+
+cdef inline uint64_t add_to_hash(
+    uint64_t key, Table table, Py_ssize_t row, Py_ssize_t width, Py_ssize_t stride
+) noexcept nogil:
+    """In float32, so that a table's precision does not count, nor the sign of a zero."""
+    cdef Py_ssize_t j = 0
+    cdef float value
+    cdef uint32_t bits
+    while j < width:
+        value = <float>read(table, row, j) + <float>0
+        memcpy(&bits, &value, 4)
+        key, j = (key + bits) * 0x9E3779B97F4A7C15ULL, j + stride
+    return key
+
+
+def hash_rows(cnp.ndarray x, cnp.ndarray y, cnp.ndarray rows):
+    """32 bits for each chosen row, from evenly spaced columns of both tables."""
+    cdef Table inputs = table_of(x), outputs = table_of(y)
+    cdef Py_ssize_t n = len(x if rows is None else rows), d = x.shape[1], m = y.shape[1], i, row
+    cdef Py_ssize_t across = count_blocks(d, HASHED), along = count_blocks(m, HASHED)
+    cdef cnp.int64_t* order = NULL if rows is None else <cnp.int64_t*>cnp.PyArray_DATA(rows)
+    cdef cnp.ndarray result = np.empty(n, np.uint32)
+    cdef uint32_t* keys = <uint32_t*>cnp.PyArray_DATA(result)
+    cdef uint64_t key
+    with nogil:
+        for i in range(n):
+            row = i if order == NULL else order[i]
+            key = add_to_hash(1, inputs, row, d, across)
+            keys[i] = mix(add_to_hash(key, outputs, row, m, along)) >> 32
     return result

@@ -8,6 +8,7 @@ cdef struct Job:
     Py_ssize_t n, block
     Table x, mean, var, noise
     Level* levels
+    double* calibration  # (2, outputs): a factor on the variance, and what is added; or NULL
     bint failed
 
 

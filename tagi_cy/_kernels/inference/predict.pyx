@@ -1,5 +1,6 @@
 """Predictions at known inputs, in blocks of rows that are spread over the threads."""
 
+cimport cython
 cimport numpy as cnp
 
 from tagi_cy._kernels.core.arrays cimport copy_rows, from_row, read, slot_table, table_of, write
@@ -34,6 +35,18 @@ cdef bint write_noise(const Job* job, Pass* p, Py_ssize_t first) noexcept nogil:
     return total < (3e38 if p.kernels.itemsize == 4 else 1e308)
 
 
+cdef inline void calibrate(
+    const double* factors, Slot* slot, Py_ssize_t rows, cython.floating* _
+) noexcept nogil:
+    """An output whose parameters are fixed stays certain."""
+    cdef const double* added = factors + slot.width
+    cdef Py_ssize_t i, j
+    for i in range(rows):
+        var = <cython.floating*>(slot.var + i * slot.row_step)
+        for j in range(slot.width):
+            var[j] = <cython.floating>(factors[j] * var[j] + added[j] * (var[j] > 0))
+
+
 cdef void predict_task(void* job_, Py_ssize_t index, int thread) noexcept nogil:
     cdef Job* job = <Job*>job_
     cdef Pass* p = &job.lanes[thread]
@@ -49,6 +62,10 @@ cdef void predict_task(void* job_, Py_ssize_t index, int thread) noexcept nogil:
         slot_table(p, output, slot.mean), 0, NULL, from_row(job.mean, first), p.rows, slot.width
     )
     if slot.var != NULL:
+        if job.calibration != NULL and p.kernels.itemsize == 4:
+            calibrate(job.calibration, slot, p.rows, <float*>NULL)
+        elif job.calibration != NULL:
+            calibrate(job.calibration, slot, p.rows, <double*>NULL)
         finite &= write_noise(job, p, first) & copy_rows(
             slot_table(p, output, slot.var), 0, NULL, from_row(job.var, first), p.rows, slot.width
         )
@@ -56,7 +73,10 @@ cdef void predict_task(void* job_, Py_ssize_t index, int thread) noexcept nogil:
         job.failed = True
 
 
-def predict(Plan plan, Rule rule, cnp.ndarray x, cnp.ndarray levels, bint flat, int n_threads):
+def predict(
+    Plan plan, Rule rule, cnp.ndarray x, cnp.ndarray levels, cnp.ndarray calibration, bint flat,
+    int n_threads,
+):
     """(mean, epistemic variance, noise variance), or None if a number in or out is not finite.
 
     Without noise `levels`, only the plain network at its mean parameters: (mean,).
@@ -76,6 +96,7 @@ def predict(Plan plan, Rule rule, cnp.ndarray x, cnp.ndarray levels, bint flat, 
         noise = cnp.PyArray_EMPTY(2 - flat, shape, kind, 0)
         job.var, job.noise = table_of(var), table_of(noise)
         job.levels = <Level*>cnp.PyArray_DATA(levels)
+        job.calibration = NULL if calibration is None else <double*>cnp.PyArray_DATA(calibration)
     job.block = block_rows(plan, job.n)
 
     cdef Py_ssize_t n_blocks = count_blocks(job.n, job.block)

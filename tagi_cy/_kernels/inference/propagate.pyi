@@ -18,5 +18,6 @@ def propagate(
     var: Array,
     cov: Array | None,
     cross_cov: Array,
+    gains: bool,
     n_threads: int,
 ) -> bool: ...

@@ -113,20 +113,21 @@ def scratch_bytes(Plan plan, Rule rule, Py_ssize_t n, bint full, bint whole_inpu
 def propagate(
     Plan plan, Rule rule, cnp.ndarray parameter_var, cnp.ndarray mean_in, cnp.ndarray var_in,
     cnp.ndarray cov_in, cnp.ndarray mean, cnp.ndarray var, cnp.ndarray cov, cnp.ndarray cross_cov,
-    int n_threads,
+    bint gains, int n_threads,
 ):
     """Fill mean and var (n, Y), cov (n, Y, Y) and cross_cov (n, X, Y); say if all are finite.
 
-    Without `cov` the mode is diagonal. Without `cov_in` the inputs are independent.
+    Without `cov` the mode is diagonal. Without `cov_in` the inputs are independent. With
+    `gains`, cross_cov is not multiplied by the inputs' covariance.
     """
     cdef Job job
     job.plan = <void*>plan
     job.n = len(mean_in)
     job.mean_in, job.var_in = table_of(mean_in), table_of(var_in)
     job.mean, job.var = table_of(mean), table_of(var)
-    cdef cnp.ndarray gain = cross_cov if cov_in is None else np.empty_like(cross_cov)
+    cdef cnp.ndarray gain = cross_cov if gains or cov_in is None else np.empty_like(cross_cov)
     job.cov_in, job.cov = stack_of(cov_in), stack_of(cov)
-    job.gain, job.cross_cov = stack_of(gain), stack_of(cross_cov)
+    job.gain, job.cross_cov = stack_of(gain), stack_of(None if gains else cross_cov)
 
     cdef bint full = cov is not None
     cdef Shape shape = shape_for(plan, rule, job.n, full, cov_in is not None, n_threads)

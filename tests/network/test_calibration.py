@@ -1,0 +1,106 @@
+"""A network's variances after `fit`, against its real errors."""
+
+import numpy as np
+import pytest
+from support import assert_close, dense, flat_parameters, linear_layers, toy_data
+
+import tagi_cy as tg
+from tagi_cy._core.blind import set_aside
+from tagi_cy._core.runs import Columns, read_runs
+
+NEW, TRUTH = toy_data(3000, 6, 1, noise=0, seed=99)
+
+
+def fitted(n, epochs=50, noise=0.01, known=True, seed=0, **options):
+    x, y = toy_data(n, 6, 1, noise, seed)
+    return dense([6, 50, 1], seed=seed, **options).fit(x, y, noise if known else None, epochs)
+
+
+@pytest.mark.parametrize("known", [True, False], ids=["known", "learned"])
+@pytest.mark.parametrize("noise", [0.01, 0.1])
+@pytest.mark.parametrize(
+    ("n", "epochs"), [(30, 5), (30, 1000), (100, 50), (300, 300), (3000, 50), (100_000, 5)]
+)
+def test_intervals_hold_and_not_by_width(n, epochs, noise, known):
+    covered, widths, function = [], [], []
+    for seed in range(5 if n < 1000 else 1):
+        p = fitted(n, epochs, noise, known, seed).predict(NEW)
+        errors = np.random.default_rng(seed).normal(TRUTH, noise) - p.mean
+        covered.append(np.mean(abs(errors) < 1.96 * p.std))
+        widths.append(p.std.mean() / np.sqrt(np.mean(errors**2)))
+        function.append(np.mean(abs(TRUTH - p.mean) < 1.96 * np.sqrt(p.epistemic_var)))
+    assert np.mean(covered) >= 0.9
+    assert min(covered) >= (0.8 if n < 100 else 0.88)
+    assert np.mean(widths) < 2 or epochs * n < 200  # where much of the prior is still left
+    assert np.mean(function) >= 0.85 or not known
+
+
+def test_the_published_variances_are_there_on_request():
+    published, calibrated = (fitted(500, calibrate=on) for on in (False, True))
+    np.testing.assert_array_equal(flat_parameters(published), flat_parameters(calibrated))
+    p = published.predict(NEW)
+    assert np.mean(abs(TRUTH - p.mean) < 1.96 * np.sqrt(p.epistemic_var)) < 0.5
+    for net in published, calibrated:
+        moments = net.propagate(NEW, std=0, covariance="diagonal", layers=True)
+        assert_close(moments.var, net.predict(NEW).epistemic_var, 1e-12)
+        assert_close(moments.layers[-1].var, p.epistemic_var, 1e-12)
+
+
+@pytest.mark.parametrize("n", [40, 3000])
+def test_two_fits_predict_as_one_through_a_file(n, tmp_path):
+    fitted(n, 5, known=False).save(tmp_path / "net.tagi")
+    twice = tg.load(tmp_path / "net.tagi").fit(*toy_data(n, 6, 1, 0.01), epochs=5)
+    np.testing.assert_array_equal(
+        twice.predict(NEW).std, fitted(n, 10, known=False).predict(NEW).std
+    )
+
+
+def test_rows_in_another_order_are_still_unseen():
+    (x, y), net, rng = toy_data(60, 6, 1, 0.01), dense([6, 50, 1]), np.random.default_rng(0)
+    for _ in range(10):
+        order = rng.permutation(60)
+        net.fit(x[order], y[order], epochs=30)
+    p = net.predict(NEW)
+    assert net.history[-1] < 0.2 * np.std(TRUTH - p.mean)
+    assert np.mean(abs(TRUTH - p.mean) < 1.96 * p.std) > 0.88
+
+
+def splits(x, y):
+    return set_aside(read_runs(x, y, None, False, Columns()), False)
+
+
+def test_a_large_table_spares_few_rows_and_one_of_repeats_none():
+    x, y = toy_data(50_000)
+    own, others = splits(x, y)
+    assert (400 < len(own.held) < 600, others) == (True, [])
+    np.testing.assert_array_equal(np.setxor1d(own.held, own.trained.rows), np.arange(50_000))
+    np.testing.assert_array_equal(splits(x.astype(np.float32), y)[0].held, own.held)
+    own, others = splits(np.tile(x[:40], (500, 1)), np.tile(y[:40], (500, 1)))
+    assert (own, len(others)) == (None, 5)
+    assert not any(set(split.held % 40) & set(split.trained.rows % 40) for split in others)
+
+
+def test_draws_and_derivatives_follow_the_calibration(dtype):
+    net, x = fitted(300, dtype=dtype), NEW[:4]
+    p, draws = net.predict(x), np.array([net.draw(seed)(x) for seed in range(500)])
+    assert np.all(abs(draws.mean(axis=0) - p.mean) < 4 * np.sqrt(p.epistemic_var / 500))
+    np.testing.assert_allclose(draws.var(axis=0), p.epistemic_var, rtol=0.35)
+    published = fitted(300, dtype=dtype, calibrate=False)
+    assert np.all(net.jacobian_var(x) > 3 * published.jacobian_var(x))
+
+
+def test_fixed_parameters_leave_no_uncertainty():
+    net = fitted(100)
+    for layer in linear_layers(net):
+        layer.weight_var = layer.bias_var = 0
+    assert not net.predict(NEW).epistemic_var.any()
+    assert_close(net.draw(1)(NEW), net.predict(NEW).mean, 1e-12)
+
+
+def test_a_layer_of_ones_own_is_calibrated_too():
+    class Own(tg.Linear):
+        pass
+
+    x, y = toy_data(100)
+    own, plain = (tg.Network([kind(3, 2)]).fit(x, y).predict(x).std for kind in (Own, tg.Linear))
+    np.testing.assert_array_equal(own, plain)
