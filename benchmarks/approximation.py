@@ -29,7 +29,9 @@ def measure(widths: tuple[int, ...], uncertain: bool, n: int) -> list[float]:
     net = dense(widths).fit(*smooth_data(rows, widths[0], 1), 0.1, epochs, progress=False)
     means = np.random.default_rng(1).uniform(-1.5, 1.5, (8, widths[0]))
     truth = np.array([sampled_std(net, mean, uncertain, n) for mean in means])
-    propagate = functools.partial(net.propagate, std=INPUT_STD, parameter_uncertainty=uncertain)
+    propagate = functools.partial(
+        net.propagate, std=INPUT_STD, parameter_uncertainty=uncertain, tolerance=None
+    )
     return [np.mean(abs(propagate(means, rule=rule).std[:, 0] / truth - 1)) for rule in RULES]
 
 

@@ -33,7 +33,7 @@ def inputs(net: tg.Network, n: int) -> tuple[np.ndarray, np.ndarray]:
 
 def time_ours(net: tg.Network, rule: str, n: int, seconds: float) -> float:
     mean, cov = inputs(net, n)
-    return median_time(lambda: net.propagate(mean, cov, rule=rule), seconds) / n
+    return median_time(lambda: net.propagate(mean, cov, rule=rule, tolerance=None), seconds) / n
 
 
 def time_jax(net: tg.Network, rule: str, n: int, seconds: float) -> float:
@@ -44,7 +44,7 @@ def time_jax(net: tg.Network, rule: str, n: int, seconds: float) -> float:
     for count in n, max(1, n // 16):
         mean, cov = inputs(net, count)
         run = propagation_runner(parameters(net), rule, mean, cov)
-        ours = net.propagate(mean, cov, rule=rule)
+        ours = net.propagate(mean, cov, rule=rule, tolerance=None)
         for theirs, expected in zip(run(), (ours.mean, ours.cov, ours.cross_cov), strict=True):
             np.testing.assert_allclose(theirs, expected, atol=1e-3 * np.abs(expected).max())
         times.append(median_time(run, seconds / 2) / count)

@@ -140,7 +140,9 @@ def training() -> Call:
 
 
 def one_covariance() -> Call:
-    return on_threads(dense((64, 1024, 1024, 16)), "propagate", np.zeros(64), std=0.5)
+    return on_threads(
+        dense((64, 1024, 1024, 16)), "propagate", np.zeros(64), std=0.5, tolerance=None
+    )
 
 
 def default_fit() -> Call:
@@ -159,7 +161,7 @@ def surrogate_predict() -> Call:
 
 SMALL, MIDDLE, WIDE = (8, 50, 1), (20, 128, 128, 4), (256, 512, 512, 16)
 ROW_CALLS = [(widths, "predict", {}) for widths in (SMALL, MIDDLE, WIDE)]
-ROW_CALLS += [(widths, "propagate", {"std": 0.5}) for widths in (SMALL, MIDDLE)]
+ROW_CALLS += [(widths, "propagate", {"std": 0.5, "tolerance": None}) for widths in (SMALL, MIDDLE)]
 ROW_CALLS += [(WIDE, "propagate", {"std": 0.5, "covariance": "diagonal"})]
 ROW_CALLS += [(SMALL, "sample", {}), (MIDDLE, "sample", {}), (WIDE, "sample", {"samples": 10})]
 ROW_CALLS += [(widths, "jacobian", {}) for widths in (SMALL, MIDDLE, WIDE)]

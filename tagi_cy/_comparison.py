@@ -191,7 +191,9 @@ def compare_rules(
     require_memory(80.0 * sum(w * w for w in widths), "The layers' covariances", "Use fewer units.")
     block = min(half, 1 << max(BLOCK // max(widths), 1).bit_length() - 1)
     samplers = [_sampler(stage, parameter_uncertainty, rng) for stage in stages]
-    propagate = functools.partial(network.propagate, parameter_uncertainty=parameter_uncertainty)
+    propagate = functools.partial(
+        network.propagate, parameter_uncertainty=parameter_uncertainty, tolerance=None
+    )
     methods: dict[str, Any] = {
         f"{rule}, {mode}": functools.partial(propagate, rule=rule, covariance=mode)
         for rule in RULES

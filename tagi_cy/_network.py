@@ -11,10 +11,11 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from tagi_cy._core.blind import Split, calibration, set_aside
 from tagi_cy._core.compile import compile_plan, noise_head, rule_code
+from tagi_cy._core.cubature import TOLERANCE, warn_if_missed
 from tagi_cy._core.layered import LayeredModel, TrainingSettings
 from tagi_cy._core.merging import local_epoch
 from tagi_cy._core.model import Layerwise
-from tagi_cy._core.propagation import OVERFLOW, GaussianInputs, layer_by_layer, propagate
+from tagi_cy._core.propagation import OVERFLOW, GaussianInputs, Propagator, layer_by_layer
 from tagi_cy._kernels.core.parallel import threaded_work
 from tagi_cy._kernels.core.plan import Plan
 from tagi_cy._kernels.inference.derivatives import derivatives
@@ -22,7 +23,7 @@ from tagi_cy._kernels.inference.jacobian import jacobian
 from tagi_cy._kernels.inference.predict import predict
 from tagi_cy._kernels.training.tagi_update import TagiUpdate
 from tagi_cy._kernels.training.train import Learner
-from tagi_cy._results import Moments, Prediction
+from tagi_cy._results import BY_POINTS, Moments, Prediction
 from tagi_cy._runtime.limits import require_memory
 from tagi_cy._runtime.ranks import ALONE, Ranks
 from tagi_cy._runtime.threads import map_rows, parallel_map, run_kernel
@@ -204,6 +205,7 @@ class Network(LayeredModel):
         covariance: Literal["full", "diagonal"] = "full",
         rule: Rule | None = None,
         parameter_uncertainty: bool = True,
+        tolerance: float | None = TOLERANCE,
         layers: bool = False,
         comm: Any = None,
     ) -> Moments:
@@ -212,7 +214,12 @@ class Network(LayeredModel):
         `mean` is (n, X). `cov` is (X, X) or (n, X, X); for independent inputs pass `std`
         instead: one number, (X,) or (n, X). "diagonal" drops every covariance between units,
         the inputs' too. Without `parameter_uncertainty` the parameters are their means.
-        With `layers`, the result's `layers` has the `Moments` of each layer's units.
+
+        Under the "exact" rule and full covariance, each output's mean and std are within
+        `tolerance` of that std, as the result's `method` and `error` tell. With None, and under
+        the other rules and modes, moments are only matched layer by layer.
+
+        With `layers`, the result's `layers` has the `Moments` of each layer's units, so matched.
         With an mpi4py `comm`, every rank passes the same points and computes its part of them.
         """
         ranks = ALONE if comm is None else Ranks(comm)
@@ -221,19 +228,23 @@ class Network(LayeredModel):
         inputs = ranks.together(lambda: self._gaussian(mean, cov, std))
         full = covariance == "full"
 
-        def step(plan: Plan, given: GaussianInputs, gains: bool = True) -> Moments:
-            threads = self._n_threads
-            return propagate(plan, code, given, full, parameter_uncertainty, threads, ranks, gains)
+        def step(plan: Plan, given: GaussianInputs) -> Moments:
+            propagator = Propagator(plan, code, full, parameter_uncertainty, gains=True)
+            return propagator(given, self._n_threads, ranks)
 
         each: tuple[Moments, ...] = ()
         if layers:
             plans = [None if stage is None else stage._plan for stage in self._stages()]
             each = layer_by_layer(plans, inputs, full, step)
-        result = step(plan := self._wide_plan(), inputs, gains=False)
+        plan, scales = self._wide_plan(), self._lack_of_fit() if parameter_uncertainty else None
+        propagator = Propagator(plan, code, full, parameter_uncertainty, tolerance, scales)
+        result = propagator(inputs, self._n_threads, ranks)
         result.layers = each
-        if parameter_uncertainty and self._calibration is not None:
+        if result.method == BY_POINTS:
+            warn_if_missed(result.error, tolerance)
+        elif scales is not None:
             var = self._evaluate(plan, inputs.mean, self._noise, False)[1]
-            added = (self._calibration[0] - 1) * var + self._calibration[1] * (var > 0)
+            added = (scales[0] - 1) * var + scales[1] * (var > 0)
             result.var += added
             if full:
                 np.einsum("ijj->ij", result.cov)[...] += added

@@ -10,6 +10,8 @@ import numpy as np
 from tagi_cy._runtime.limits import require_memory
 from tagi_cy._utils.types import Array
 
+CLOSED_FORM, BY_POINTS, BY_LAYERS = "closed form", "quasi-Monte Carlo", "layer-wise moments"
+
 
 def _diagonal_matrices(var: Array) -> Array:
     n, width = var.shape
@@ -101,11 +103,26 @@ class Moments:
 
     `mean`, `var` and `std` are (n, Y), `cov` is (n, Y, Y), and `cross_cov`, between inputs and
     outputs, is (n, X, Y). If they were asked for, `layers` has the same for each layer's units.
+
+    `method` is "closed form", "quasi-Monte Carlo" or "layer-wise moments". `error` (n,) bounds that
+    of each output's mean and std, at 95% and over the std. It is NaN for layer-wise moments, whose
+    error is unknown.
     """
 
     layers: tuple["Moments", ...] = ()
 
-    def __init__(self, mean: Array, var: Array, cov: Array | None, cross_cov: Array) -> None:
+    def __init__(
+        self,
+        mean: Array,
+        var: Array,
+        cov: Array | None,
+        cross_cov: Array,
+        method: str = BY_LAYERS,
+        error: Array | None = None,
+    ) -> None:
+        self.method = method
+        if error is not None:
+            self.error = error
         self.mean = mean
         self.var = var
         self.cross_cov = cross_cov
@@ -115,6 +132,10 @@ class Moments:
     @property
     def std(self) -> Array:
         return np.sqrt(self.var)
+
+    @functools.cached_property
+    def error(self) -> Array:
+        return np.full(len(self.mean), 0.0 if self.method == CLOSED_FORM else np.nan)
 
     @functools.cached_property
     def cov(self) -> Array:

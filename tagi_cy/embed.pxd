@@ -16,6 +16,7 @@ cdef class Evaluator:
 
     # One Gaussian input: `mean` (X) and `cov` (X, X), which must be positive semi-definite. The
     # results are `mean_out` (Y), `cov_out` (Y, Y) and, unless it is NULL, `cross_cov` (X, Y).
+    # It returns 3 if it has written them, but the most points did not reach the tolerance.
     cdef int propagate(
         self, const double* mean, const double* cov, double* mean_out, double* cov_out,
         double* cross_cov,

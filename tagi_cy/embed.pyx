@@ -11,11 +11,13 @@ from tagi_cy._kernels.core.arrays cimport Table
 from tagi_cy._kernels.core.parallel cimport Cancellation, Team, enter_kernel_mode, leave_kernel_mode
 from tagi_cy._kernels.core.plan cimport Plan
 from tagi_cy._kernels.core.workspace cimport VARIANCES, Needs, Workspace, borrow, cached_rows
+from tagi_cy._kernels.inference cimport controlled
 from tagi_cy._kernels.inference cimport predict as prediction
 from tagi_cy._kernels.inference cimport propagate as propagation_kernel
 from tagi_cy._kernels.ops.noise cimport Level
-from tagi_cy._kernels.simd.table cimport Rule, count_blocks, matrix
+from tagi_cy._kernels.simd.table cimport EXACT, Rule, count_blocks, matrix
 
+from tagi_cy._core.cubature import TOLERANCE, checked_tolerance, direction_numbers
 from tagi_cy._network import Network
 
 cnp.import_array()
@@ -23,21 +25,31 @@ cnp.import_array()
 cdef struct State:
     Cancellation cancellation
     prediction.Job prediction
-    propagation_kernel.Job propagation
-    # Each workspace's arrays, which are wiped after a failure: it leaves NaN in their padding.
-    char* arrays[2]
-    Py_ssize_t sizes[2]
+    controlled.Refinement propagation
+    double error, tolerance
+    # Arrays that are wiped after a failure, which leaves NaN in their padding.
+    char* starts[3]
+    char* ends[3]
 
 
 cdef inline Table table(const double* data, Py_ssize_t width) noexcept nogil:
     return Table(matrix(<char*>data, 8 * width, 8), 8)
 
 
+cdef inline char* end_of(cnp.ndarray memory) noexcept:
+    return cnp.PyArray_BYTES(memory) + len(memory)
+
+
+cdef inline void wipe(State* state, int index) noexcept nogil:
+    memset(state.starts[index], 0, state.ends[index] - state.starts[index])
+
+
 cdef class Evaluator:
     """A float64 copy of a Network as it is now, and the memory for one thread to evaluate it.
-    Without `propagation` it has none for covariances, and `propagate` returns 1."""
+    Without `propagation` it has none for covariances, and `propagate` returns 1. `tolerance` is
+    that of `Network.propagate`."""
 
-    def __cinit__(self, network, bint propagation=True):
+    def __cinit__(self, network, bint propagation=True, tolerance=TOLERANCE):
         if not isinstance(network, Network):
             raise TypeError(
                 f"An Evaluator takes a Network, not {type(network).__name__}. For a Surrogate, "
@@ -48,39 +60,38 @@ cdef class Evaluator:
         cdef Rule rule = network._rule_code
         self.n_inputs, self.n_outputs = plan.n_inputs, plan.n_outputs
         cdef cnp.ndarray memory = np.zeros(
-            sizeof(State) + 8 * (self.n_inputs + 4) * self.n_outputs, np.uint8
+            sizeof(State) + 8 * (self.n_inputs + 1) * self.n_outputs, np.uint8
         )
         cdef State* state = <State*>cnp.PyArray_DATA(memory)
         cdef Team team = Team(1, 0, False, &state.cancellation)
         cdef Py_ssize_t block = cached_rows(plan, 256)
-        cdef list spaces = [borrow(plan, Needs(block, VARIANCES, 1, 1, 0, 0))]
-        if propagation:
-            spaces.append(borrow(plan, propagation_kernel.shape_for(plan, rule, 1, 1, 1, 1).needs))
-        cdef Workspace space
-        for index, space in enumerate(spaces):
-            space.begin(team, rule)
-            state.arrays[index] = (
-                space.lanes.covariance.matrix.data if index else space.lanes.slots[0].mean
-            )
-            state.sizes[index] = (
-                cnp.PyArray_BYTES(space.memory) + len(space.memory) - state.arrays[index]
-            )
-        self._owners, self._state = (network, memory, spaces), state
-
+        cdef Workspace space = borrow(plan, Needs(block, VARIANCES, 1, 1, 0, 0))
+        self._owners, self._state = [network, memory, space], state
+        space.begin(team, rule)
+        state.starts[0], state.ends[0] = space.lanes.slots[0].mean, end_of(space.memory)
         state.prediction.plan, state.prediction.block = <void*>plan, block
-        state.prediction.lanes = (<Workspace>spaces[0]).lanes
+        state.prediction.lanes = space.lanes
         state.prediction.levels = <Level*>cnp.PyArray_DATA(network._noise)
         if network._calibration is not None:
             state.prediction.calibration = <double*>cnp.PyArray_DATA(network._calibration)
-        plan.square_weights(&team, state.prediction.lanes, False)
-        if propagation:
-            state.propagation.plan, state.propagation.lanes = <void*>plan, space.lanes
-            state.propagation.n = state.propagation.block = 1
-            state.propagation.room = space.needs.rows
-            state.propagation.var = table(<double*>(state + 1), self.n_outputs)
-            state.propagation.gain.first = table(
-                <double*>(state + 1) + self.n_outputs, self.n_outputs
-            )
+        plan.square_weights(&team, space.lanes, False)
+        if not propagation:
+            return
+        directions = None
+        if tolerance is not None:
+            state.tolerance = checked_tolerance(tolerance)
+            directions = direction_numbers(self.n_inputs, tolerance) if rule == EXACT else None
+        cdef controlled.Refinement* job = &state.propagation
+        job.tables.n, job.error = 1, &state.error
+        job.tables.var = table(<double*>(state + 1), self.n_outputs)
+        space = controlled.prepare(
+            job, plan, True, plan.var, network._calibration, directions, state.tolerance, 1
+        )
+        self._owners += [space, directions]
+        space.begin(team, rule)
+        plan.square_weights(&team, space.lanes, True)
+        state.starts[1], state.ends[1] = space.lanes.covariance.matrix.data, end_of(space.memory)
+        state.starts[2], state.ends[2] = job.lanes.cubature.principal.data, end_of(space.extra)
 
     cdef int predict(
         self, Py_ssize_t n, const double* x, double* mean, double* epistemic_var, double* noise_var
@@ -96,7 +107,7 @@ cdef class Evaluator:
             prediction.predict_task(job, index, 0)
         leave_kernel_mode(mode)
         if job.failed:
-            memset(state.arrays[0], 0, state.sizes[0])
+            wipe(state, 0)
         return job.failed
 
     cdef int propagate(
@@ -104,7 +115,7 @@ cdef class Evaluator:
         double* cross_cov,
     ) noexcept nogil:
         cdef State* state = <State*>self._state
-        cdef propagation_kernel.Job* job = &state.propagation
+        cdef propagation_kernel.Job* job = &state.propagation.tables
         cdef Py_ssize_t width = self.n_inputs, size = self.n_outputs, i, j
         if job.plan == NULL:
             return 1
@@ -116,19 +127,12 @@ cdef class Evaluator:
         job.mean_in, job.mean, job.failed = table(mean, width), table(mean_out, size), False
         job.var_in = Table(matrix(<char*>cov, 0, 8 * (width + 1)), 8)
         job.cov_in.first, job.cov.first = table(cov, width), table(cov_out, size)
-        job.cross_cov.first = table(cross_cov, size)
-        propagation_kernel.propagate_task(job, 0, 0)
+        job.cross_cov.first = table(cross_cov if cross_cov else <double*>(state + 1) + size, size)
+        state.propagation.lanes.has_root = False
+        controlled.point_task(&state.propagation, 0, 0)
         leave_kernel_mode(mode)
         if job.failed:
-            memset(state.arrays[1], 0, state.sizes[1])
-        cdef double* scales = state.prediction.calibration
-        if job.failed or scales == NULL:
-            return job.failed
-        # What the calibration adds at the mean input: its variance, less the published one.
-        cdef double* var = <double*>(state + 1) + (width + 1) * size
-        if self.predict(1, mean, var + size, var, var + 2 * size):
+            wipe(state, 1)
+            wipe(state, 2)
             return 1
-        for j in range(size):
-            if var[j] > 0:
-                cov_out[j * size + j] += max(var[j] - (var[j] - scales[size + j]) / scales[j], 0.0)
-        return 0
+        return 3 if state.error > state.tolerance else 0

@@ -26,7 +26,7 @@ def test_a_layers_moments_are_those_of_the_network_that_ends_there(name, covaria
     assert len(found) == len(layers)
     for end in range(1 + isinstance(layers[0], tg.Flatten), len(layers) + 1):
         head = tg.Network(net.layers[:end], input_shape=shape)
-        expected = head.propagate(mean, cov, covariance=covariance)
+        expected = head.propagate(mean, cov, covariance=covariance, tolerance=None)
         for field in "mean", "var", "cov", "cross_cov":
             assert_close(getattr(found[end - 1], field), getattr(expected, field), 1e-9)
 

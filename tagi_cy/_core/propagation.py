@@ -1,22 +1,27 @@
 """Checks Gaussian inputs and sends them through a plan."""
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
+from tagi_cy._core.cubature import checked_tolerance, direction_numbers
 from tagi_cy._io.checkpoint import fingerprint
 from tagi_cy._kernels.core.plan import Plan
+from tagi_cy._kernels.inference import controlled
 from tagi_cy._kernels.inference import propagate as kernel
+from tagi_cy._kernels.inference.exactness import is_exact
 from tagi_cy._kernels.inference.semidefinite import first_defect
-from tagi_cy._results import Moments
+from tagi_cy._results import BY_LAYERS, BY_POINTS, CLOSED_FORM, Moments
 from tagi_cy._runtime.blas import serial_blas
 from tagi_cy._runtime.limits import require_memory
 from tagi_cy._runtime.ranks import ALONE, Ranks
 from tagi_cy._runtime.threads import run_kernel, thread_count
 from tagi_cy._utils import validation as check
-from tagi_cy._utils.types import Array, Names
+from tagi_cy._utils.types import RULES, Array, Names
 
 OVERFLOW = (
     "The result is not finite in {}. Scale the data to about one, and check that no parameter "
@@ -74,47 +79,87 @@ def read_gaussian(
     return GaussianInputs(mean, np.broadcast_to(std**2, (len(std), width)), None)
 
 
-def propagate(
-    plan: Plan,
-    rule: int,
-    inputs: GaussianInputs,
-    full: bool,
-    parameter_uncertainty: bool,
-    n_threads: int | None,
-    ranks: Ranks = ALONE,
-    gains: bool = False,
-) -> Moments:
-    """All ranks pass the same points, take a part each, and get all the results. With `gains`,
-    `cross_cov` holds the factor J of cov(x, y) = cov(x) J."""
-    if ranks.size > 1:
-        ranks.agree(fingerprint(vars(inputs), plan.mean), "the model or the points, by fingerprint")
+@dataclass(frozen=True)
+class Propagator:
+    """How inputs are sent through a plan.
+
+    Only the exact rule with `full` covariance has a `tolerance`. With `gains`, `cross_cov` holds
+    the factor J of cov(x, y) = cov(x) J. The `calibration` counts only if points are taken.
+    """
+
+    plan: Plan
+    rule: int
+    full: bool
+    parameter_uncertainty: bool = True
+    tolerance: float | None = None
+    calibration: Array | None = None
+    gains: bool = False
+
+    @functools.cached_property
+    def _parameter_var(self) -> NDArray[np.uint8]:
+        return self.plan.var if self.parameter_uncertainty else np.zeros(self.plan.size, np.uint8)
+
+    def method(self, inputs_vary: bool) -> str:
+        """A calibration scales the variance at each input, for which there is no closed form."""
+        if self.tolerance is not None:
+            checked_tolerance(self.tolerance)
+        if not (self.full and self.rule == RULES["exact"]):
+            return BY_LAYERS
+        scaled = inputs_vary and self.calibration is not None
+        if not scaled and is_exact(self.plan, self._parameter_var, inputs_vary):
+            return CLOSED_FORM
+        return BY_LAYERS if self.tolerance is None else BY_POINTS
+
+    def __call__(
+        self, inputs: GaussianInputs, n_threads: int | None, ranks: Ranks = ALONE
+    ) -> Moments:
+        """All ranks pass the same points, take a part each, and get all the results."""
+        method = self.method(bool(inputs.var.any()))
+        if ranks.size == 1:
+            return self._run(inputs, method, n_threads)
+        job = fingerprint(vars(inputs), self.plan.mean, self.tolerance)
+        ranks.agree(job, "the model or the points, by fingerprint")
         n_threads, n = ranks.threads(n_threads), len(inputs.mean)
         mine = slice(n * ranks.rank // ranks.size, n * (ranks.rank + 1) // ranks.size)
         tables: list[Any] = [
             a if a is None or len(a) < n else a[mine] for a in vars(inputs).values()
         ]
-        own = plan, rule, GaussianInputs(*tables), full, parameter_uncertainty, n_threads
-        part = ranks.together(lambda: propagate(*own, gains=gains))
-        mean, var, cross_cov = map(ranks.stack, (part.mean, part.var, part.cross_cov))
-        return Moments(mean, var, ranks.stack(part.cov) if full else None, cross_cov)
-    n, n_inputs, n_outputs = *inputs.mean.shape, plan.widths[plan.output]
-    cov_in = inputs.cov if full else None
-    results = 8 * n * n_outputs * (2 + 2 * n_inputs + full * n_outputs)
-    scratch = kernel.scratch_bytes(plan, rule, n, full, cov_in is not None, thread_count(n_threads))
-    require_memory(
-        results + scratch,
-        f"Propagating {n:,} points through layers of up to {max(plan.widths):,} units",
-        'Pass fewer points at a time, or covariance="diagonal".' if full else "Pass fewer points.",
-    )
-    mean, var = np.empty((n, n_outputs)), np.empty((n, n_outputs))
-    cov = np.empty((n, n_outputs, n_outputs)) if full else None
-    cross_cov = np.empty((n, n_inputs, n_outputs))
-    parameter_var = plan.var if parameter_uncertainty else np.zeros(plan.size, np.uint8)
-    arrays = inputs.mean, inputs.var, cov_in, mean, var, cov, cross_cov, gains
-    work = n * (plan.work + full * plan.full_work) * 4
-    if not run_kernel(kernel.propagate, work, n_threads, plan, rule, parameter_var, *arrays):
-        raise FloatingPointError(OVERFLOW.format("float64"))
-    return Moments(mean, var, cov, cross_cov)
+        own = GaussianInputs(*tables), method, n_threads
+        part = ranks.together(lambda: self._run(*own))
+        mean, var, cross, error = map(
+            ranks.stack, (part.mean, part.var, part.cross_cov, part.error)
+        )
+        return Moments(
+            mean, var, ranks.stack(part.cov) if self.full else None, cross, method, error
+        )
+
+    def _run(self, inputs: GaussianInputs, method: str, n_threads: int | None) -> Moments:
+        plan, full, threads = self.plan, self.full, thread_count(n_threads)
+        n, n_inputs, n_outputs = *inputs.mean.shape, plan.widths[plan.output]
+        cov_in, parameter_var = inputs.cov if full else None, self._parameter_var
+        scratch = kernel.scratch_bytes(plan, self.rule, n, full, cov_in is not None, threads)
+        if method == BY_POINTS and scratch < 2**48:
+            scratch = controlled.scratch_bytes(plan, n, cov_in is not None, threads)
+        require_memory(
+            8 * n * n_outputs * (2 + 2 * n_inputs + full * n_outputs) + scratch,
+            f"Propagating {n:,} points through layers of up to {max(plan.widths):,} units",
+            "Pass fewer points" + (' at a time, or covariance="diagonal".' if full else "."),
+        )
+        mean, var = np.empty((n, n_outputs)), np.empty((n, n_outputs))
+        cov = np.empty((n, n_outputs, n_outputs)) if full else None
+        cross_cov, error = np.empty((n, n_inputs, n_outputs)), None
+        arrays = inputs.mean, inputs.var, cov_in, mean, var, cov, cross_cov
+        work = n * (plan.work + full * plan.full_work) * 4
+        if method == BY_POINTS and self.tolerance is not None:
+            directions, error = direction_numbers(n_inputs, self.tolerance), np.empty(n)
+            job = plan, parameter_var, self.calibration, directions, self.tolerance, *arrays, error
+            finite = run_kernel(controlled.propagate_within, 256 * work, n_threads, *job)
+        else:
+            pure = plan, self.rule, parameter_var, *arrays, self.gains
+            finite = run_kernel(kernel.propagate, work, n_threads, *pure)
+        if not finite:
+            raise FloatingPointError(OVERFLOW.format("float64"))
+        return Moments(mean, var, cov, cross_cov, method, error)
 
 
 def layer_by_layer(

@@ -41,7 +41,7 @@ def compare(net: Network, means: Array, std: float) -> dict[str, Curves]:
     """Each rule's moments, and those of samples, for a network of one input and output."""
     curves = {}
     for rule in RULES:
-        moments = net.propagate(means, std=std, rule=rule)
+        moments = net.propagate(means, std=std, rule=rule, tolerance=None)
         curves[str(rule)] = Curves(moments.mean[:, 0], moments.std[:, 0], moments.cross_cov.ravel())
     function = net.draw(0)
     offsets = np.random.default_rng(1).normal(0, std, N_SAMPLES)

@@ -8,6 +8,7 @@ from pathlib import Path
 from string import Template
 from urllib.parse import quote
 
+from tagi_cy._core.cubature import TOLERANCE
 from tagi_cy._kernels.simd.baseline import logistic_mixture
 from tagi_cy._network import Network
 from tagi_cy.export.tables import Tables, numbers
@@ -29,12 +30,17 @@ def _template(name: str) -> Template:
 
 
 def export_c(
-    model: Network | Surrogate, folder: str | os.PathLike[str], name: str = "tagi_model"
+    model: Network | Surrogate,
+    folder: str | os.PathLike[str],
+    name: str = "tagi_model",
+    *,
+    tolerance: float | None = TOLERANCE,
 ) -> list[Path]:
     """Write `name`.h, `name`.c and `name`_module.f90, and return their paths.
 
     The C is C99 that needs only libm, allocates nothing and keeps no state. It takes and gives the
-    model's own units. A file that an export did not write is never replaced.
+    model's own units. A file that an export did not write is never replaced. `tolerance` is that
+    of the model's `propagate`.
     """
     if not isinstance(model, Network | Surrogate):
         raise TypeError(
@@ -44,7 +50,7 @@ def export_c(
         raise ValueError(
             f"name must be up to 40 small letters, digits and _, from a letter on, not {name!r}."
         )
-    tables, x, y = Tables(model), model.n_inputs, model.n_outputs
+    tables, x, y = Tables(model, tolerance), model.n_inputs, model.n_outputs
     constants = dict(zip(("shares", "scales"), logistic_mixture(), strict=True))
     values = {
         "mark": MARK,
@@ -61,6 +67,7 @@ def export_c(
         ),
         "network": _template("network.c").template,
         "members": _template("members.c").template,
+        "propagation": _template("propagation.c").template,
         "data": tables.source(),
         **tables.sizes,
         "work": tables.work,

@@ -6,11 +6,13 @@ from typing import Any
 import numpy as np
 
 from tagi_cy._core.compile import is_dense
+from tagi_cy._core.cubature import checked_tolerance, direction_numbers
+from tagi_cy._core.propagation import Propagator
 from tagi_cy._network import Network
+from tagi_cy._results import BY_POINTS
 from tagi_cy._utils.types import RULES, Array
 from tagi_cy.layers import Activation, Layer, Linear
 from tagi_cy.surrogate import Surrogate
-from tagi_cy.surrogate.cubature import VARIANCE_POINTS, fixed_points
 from tagi_cy.surrogate.member import Description
 
 MOST_NUMBERS = 20_000_000
@@ -19,7 +21,8 @@ NO_NET = "{0, 0, 0, 0, NULL, 0}"
 MODEL = """
     x_centre x_inverse x_floor y_centre y_scale y_limits n_nodes=0 nodes node_weights epistemic flat
     noise noise_head n_members=0 members inverse_reach disagreement=0 n_bulges=0 n_products=0 bulges
-    products gap_variances shape=net shape_slopes shape_means n_pairs=0 n_variance_points=0 points
+    products gap_variances shape=net shape_slopes shape_means by_layers=0
+    is_network=0 is_uncertain=1 is_calibrated=0 tolerance=0 bits=0 directions
 """
 MEMBER = """
     kind=0 group=0 first=0 width=0 weight variance_weight n_in=0 chosen rest net=net size=0 factor
@@ -42,20 +45,28 @@ class Tables:
     """`sizes` has the templates' constants. `work` is all the scratch that a prediction needs, and
     `propagate_work` all that a propagation does."""
 
-    def __init__(self, model: Network | Surrogate) -> None:
+    def __init__(self, model: Network | Surrogate, tolerance: float | None) -> None:
         self.declarations: list[str] = []
         self.members: list[str] = []
         self.sizes = dict.fromkeys(("tape", "extra", "n_groups", "n_columns", "widest"), 0)
         self.count = 0
         x, y, sizes = model.n_inputs, model.n_outputs, self.sizes
-        fields = self._network(model) if isinstance(model, Network) else self._surrogate(model)
+        fields = (
+            self._network(model, tolerance)
+            if isinstance(model, Network)
+            else self._surrogate(model)
+        )
+        if tolerance is not None or isinstance(model, Surrogate):
+            directions = direction_numbers(x, tolerance := checked_tolerance(tolerance))
+            fields |= {"tolerance": tolerance, "bits": len(directions)}
+            fields["directions"] = directions.T[: x + 1]
         members = self._declare("Member", ",\n    ".join(self.members))
         self.model = self._struct(
             MODEL, fields | {"n_members": len(self.members), "members": members}
         )
         self.work = sizes["tape"] + sizes["extra"] + (2 + sizes["widest"]) * x
         self.work += 2 * sizes["n_columns"] + 4 * (sizes["n_groups"] + 1) * y
-        self.propagate_work = self.work + x * (x + 2) + 3 * y
+        self.propagate_work = self.work + x * (x + 2) + y * (69 + 3 * x + 2 * y)
         if isinstance(model, Network):
             wide = max(model._plan.widths)
             self.propagate_work = max(self.propagate_work, wide * (16 + 2 * wide + x + 512))
@@ -121,7 +132,7 @@ class Tables:
         given |= {"width": width} | ({"net": network} if network else {})
         self.members.append(self._struct(MEMBER, given))
 
-    def _network(self, network: Network) -> dict[str, Any]:
+    def _network(self, network: Network, tolerance: float | None) -> dict[str, Any]:
         for index, layer in enumerate(network.layers):
             if not is_dense([layer]):
                 raise ValueError(
@@ -135,11 +146,16 @@ class Tables:
         if (head := network._head) is not None:
             fields["noise_head"] = self._declare("Layer", self._layer(head, head.n_inputs))
         factor, added = (y, 0 * y) if (found := network._lack_of_fit()) is None else found
+        plan = network._wide_plan()
+        method = Propagator(plan, RULES[network.rule], True, True, tolerance, found).method
+        fields |= {"by_layers": sum((method(bool(k)) != BY_POINTS) << k for k in range(2))}
+        fields |= {"is_network": 1, "is_uncertain": int(plan.var.any())}
+        fields |= {"is_calibrated": int(found is not None)}
         return fields | {"epistemic": factor, "flat": added, "noise": network._noise[:, 0]}
 
     def _surrogate(self, model: Surrogate) -> dict[str, Any]:
         """Each part gives its own fields."""
-        fitted, points = model._fitted, np.split(fixed_points(model.n_inputs), 2)[0]
+        fitted = model._fitted
         for member, kind, first, weight, own in fitted.committee.seats:
             seat = {
                 "group": kind,
@@ -148,7 +164,7 @@ class Tables:
                 "variance_weight": own[: own.any() * len(own)],
             }
             self._member(member.description(), model.n_inputs, **seat)
-        fields = {"n_pairs": len(points), "n_variance_points": VARIANCE_POINTS, "points": points}
+        fields: dict[str, Any] = {}
         for part in (
             fitted.encoder,
             fitted.transform,

@@ -7,8 +7,9 @@ from typing import Literal, Unpack, final
 import numpy as np
 from numpy.typing import ArrayLike
 
+from tagi_cy._core.cubature import TOLERANCE, warn_if_missed
 from tagi_cy._core.model import Layerwise
-from tagi_cy._core.propagation import GaussianInputs, propagate
+from tagi_cy._core.propagation import GaussianInputs, Propagator
 from tagi_cy._network import at_means
 from tagi_cy._results import Moments, Prediction
 from tagi_cy._utils import validation as check
@@ -60,9 +61,11 @@ class VariationalNetwork(SampledNetwork):
         change = self._run(rows, len(values), twin=True) - values
         return np.asarray(np.minimum(np.mean(change**2, axis=0) / 2, var))
 
-    def _moments(self, inputs: GaussianInputs, full: bool, noisy: bool = True) -> Moments:
+    def _moments(
+        self, inputs: GaussianInputs, full: bool, noisy: bool = True, tolerance: float | None = None
+    ) -> Moments:
         plan = self._twin_plan(f"noisy={noisy}", Builder(sampled=True, moments=True, noisy=noisy))
-        return propagate(plan, RULES["exact"], inputs, full, True, self._n_threads)
+        return Propagator(plan, RULES["exact"], full, True, tolerance)(inputs, self._n_threads)
 
     def propagate(
         self,
@@ -71,16 +74,20 @@ class VariationalNetwork(SampledNetwork):
         *,
         std: ArrayLike | None = None,
         covariance: Literal["full", "diagonal"] = "full",
+        tolerance: float | None = TOLERANCE,
     ) -> Moments:
-        """The output's moments over the index and Gaussian inputs, given as to `Network.propagate`.
-        They are exact as long as every activation is given a Gaussian."""
+        """The output's moments over the index and Gaussian inputs. The arguments are those of
+        `Network.propagate`."""
         check.one_of(covariance, "covariance", ("full", "diagonal"))
-        return self._moments(self._gaussian(mean, cov, std), covariance == "full")
+        inputs = self._gaussian(mean, cov, std)
+        result = self._moments(inputs, covariance == "full", tolerance=tolerance)
+        warn_if_missed(result.error, tolerance)
+        return result
 
     def predict(
         self, x: ArrayLike, samples: int | None = SAMPLES, *, full_cov: bool = False
     ) -> Prediction:
-        """The mean and covariance over that many indices, or with None as `propagate` has them."""
+        """The mean and covariance over that many indices, or with None layer by layer."""
         if samples is not None:
             return super().predict(x, samples, full_cov=full_cov)
         x, width = self._rows(x), self.n_outputs

@@ -1,22 +1,23 @@
 """The outputs' distribution under uncertain inputs."""
 
 import functools
+import warnings
 from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from tagi_cy._core.model import Model
+from tagi_cy._core.cubature import checked_tolerance, integrate
+from tagi_cy._core.model import Model, ReliabilityWarning
+from tagi_cy._results import BY_LAYERS, BY_POINTS, CLOSED_FORM
 from tagi_cy._runtime.limits import require_memory
 from tagi_cy._utils import validation as check
 from tagi_cy._utils.points import normal_points, sobol_engine, square_root
 from tagi_cy._utils.types import Array
 from tagi_cy.studies._checks import Study, table
-from tagi_cy.studies._closed_form import exact_network
+from tagi_cy.studies._fixed_network import fixed_network
 from tagi_cy.studies._inputs import Inputs
-from tagi_cy.studies._sampling import check_tolerance, error_of, refine
 
-MOST_POINTS = 2**23
 LEVELS = 0.025, 0.5, 0.975
 
 
@@ -94,31 +95,28 @@ class Propagation:
         return table("output", self._study.output_names, columns, *footer)
 
 
-def _sampled(
-    study: Study, inputs: Inputs, tolerance: float, seed: int
-) -> tuple[Array, Array, float]:
-    centre = study.mean(inputs.sample(64, "random")).mean(axis=0)
-    products = np.zeros((len(centre), len(centre)))
-
-    def sums(u: Array) -> Array:
-        y = study.mean(inputs.from_unit(u)) - centre
-        products[...] += y.T @ y
-        return np.array([y.sum(axis=0), np.einsum("ij,ij->j", y, y)])
-
-    def error(averages: Array) -> float:
-        mean = averages[:, 0]
-        std = np.sqrt(np.maximum(averages[:, 1] - mean**2, 0))
-        size = std.mean(axis=0) + 1e-9 * abs(centre) + 1e-300
-        return float(np.max(np.maximum(error_of(mean), error_of(std)) / size))
-
-    block = min(8192, 2**22 // (len(centre) + len(inputs)))
-    averages, n = refine(
-        sums, len(inputs), seed, lambda a: error(a) / tolerance, MOST_POINTS, block
+def _within(
+    study: Study, inputs: Inputs, tolerance: float, seed: int, by_network: bool
+) -> tuple[Array, Array, str, float]:
+    """The mean, the covariance, the method and the error. A linear control would only harm the
+    points' evenness where the inputs are bounded."""
+    gaussian = inputs.gaussian_moments()
+    if by_network and gaussian and (fixed := fixed_network(study, inputs, tolerance)):
+        (network, gap), (mean, cov) = fixed, gaussian
+        # A network that is nearly the tolerance away serves only if its moments are exact.
+        left = tolerance - gap if 2 * gap < tolerance else None
+        with warnings.catch_warnings(action="ignore", category=ReliabilityWarning):
+            result = network.propagate(mean[None], cov, tolerance=left)
+        if result.method != BY_LAYERS:
+            return result.mean[0], result.cov[0], result.method, gap + float(result.error[0])
+    found = integrate(
+        lambda u: study.mean(inputs.from_normal(u)),
+        len(inputs),
+        tolerance,
+        linear_control=gaussian is not None,
+        seed=seed,
     )
-    if error(averages) > tolerance:
-        study.note(f"{n:,} points reached an error of {error(averages):.1e}, not {tolerance:g}.")
-    mean = averages[:, 0].mean(axis=0)
-    return centre + mean, products / n - np.outer(mean, mean), error(averages)
+    return found.mean, found.cov, BY_POINTS, found.error
 
 
 def _matched(x: Array) -> tuple[Array, Array]:
@@ -133,7 +131,7 @@ def _layerwise(study: Study, inputs: Inputs, seed: int) -> tuple[Array, Array]:
     if moments is None:
         x = inputs.sample(2**13, "sobol", seed=seed)
         moments = _matched(form.before(x) if form.before else x)
-    result = form.network.propagate(moments[0][None], moments[1])
+    result = form.network.propagate(moments[0][None], moments[1], tolerance=None)
     mean, cov = result.mean[0], result.cov[0]
     if form.after is None:
         return mean, cov
@@ -155,14 +153,16 @@ def propagate(
     error is within `tolerance` of the output's std. "layerwise" matches moments at each layer.
     """
     check.one_of(method, "method", ("auto", "sampling", "layerwise"))
-    check_tolerance(tolerance)
+    checked_tolerance(tolerance)
     study = Study.of(model)
     inputs = study.match(inputs)
     size = model.n_outputs
     require_memory(32.0 * size**2, f"The covariance of {size:,} outputs", "Fit fewer outputs.")
-    exact = exact_network(study, inputs, tolerance) if method != "sampling" else None
-    if exact or method == "layerwise":
-        name, error = ("closed form", exact[1]) if exact else ("layer-wise moments", np.nan)
+    if method == "layerwise":
+        exact = fixed_network(study, inputs, tolerance, most_hidden=1)
+        name, error = (CLOSED_FORM, exact[1]) if exact else (BY_LAYERS, np.nan)
         return Propagation(study, inputs, seed, *_layerwise(study, inputs, seed), name, error)
-    mean, cov, error = _sampled(study, inputs, tolerance, seed)
-    return Propagation(study, inputs, seed, mean, cov, "quasi-Monte Carlo", error)
+    found = _within(study, inputs, tolerance, seed, by_network=method == "auto")
+    if found[-1] > tolerance:
+        study.note(f"The most points reached an error of {found[-1]:.1e}, not {tolerance:g}.")
+    return Propagation(study, inputs, seed, *found)

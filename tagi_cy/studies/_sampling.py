@@ -66,8 +66,3 @@ def refine(
         if excess(averages) <= 1 or 2 * term.n * terms[term] * REPLICATES > most:
             return averages, next(iter(terms)).n * REPLICATES
         term.grow(term.n)
-
-
-def check_tolerance(tolerance: float) -> None:
-    if not 0 < tolerance < 1:
-        raise ValueError(f"tolerance must lie between 0 and 1, not {tolerance}.")

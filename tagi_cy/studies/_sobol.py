@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from tagi_cy._core.cubature import checked_tolerance
 from tagi_cy._core.model import FixedNetwork, Model
 from tagi_cy._network import Network
 from tagi_cy._runtime.blas import serial_blas
@@ -15,9 +16,9 @@ from tagi_cy._utils.types import Array
 from tagi_cy.layers import Layer, Linear, Residual
 from tagi_cy.studies._chaos import POINTS, Chaos
 from tagi_cy.studies._checks import Study, table
-from tagi_cy.studies._closed_form import exact_network
+from tagi_cy.studies._fixed_network import fixed_network
 from tagi_cy.studies._inputs import Inputs
-from tagi_cy.studies._sampling import REPLICATES, check_tolerance, error_of, refine
+from tagi_cy.studies._sampling import REPLICATES, error_of, refine
 
 MOST_EVALUATIONS = 2**24
 DRAWS = 16
@@ -107,7 +108,7 @@ class Indices:
 
     def __init__(self, study: Study, inputs: Inputs, tolerance: float, seed: int) -> None:
         self._study, self._inputs, self._seed, self.notes = study, inputs, seed, study.notes
-        width, exact = len(inputs), exact_network(study, inputs, tolerance / 2)
+        width, exact = len(inputs), fixed_network(study, inputs, tolerance / 2, most_hidden=1)
         self._centre = study.mean(inputs.sample(64, "random")).mean(axis=0)
         self._block = max(16, min(4096, 2**22 // (width + 2) // (width + len(self._centre))))
         self._closed = None
@@ -276,7 +277,7 @@ class Indices:
 
 def sobol(model: Model, inputs: Inputs, *, tolerance: float = 2e-3, seed: int = 0) -> Indices:
     """The Sobol' indices of the model's mean, each to within `tolerance`."""
-    check_tolerance(tolerance)
+    checked_tolerance(tolerance)
     study = Study.of(model)
     inputs = study.match(inputs)
     if not inputs.independent:

@@ -8,6 +8,7 @@ from typing import Any, Literal, Self, final
 import numpy as np
 from numpy.typing import ArrayLike
 
+from tagi_cy._core.cubature import TOLERANCE, checked_tolerance, warn_if_missed
 from tagi_cy._core.model import Layerwise, SavedModel
 from tagi_cy._core.propagation import read_gaussian
 from tagi_cy._core.runs import Columns, Runs, read_runs
@@ -257,15 +258,19 @@ class Surrogate(SavedModel):
         return self._over_rows(self._fitted.jacobian_var, x)[0]
 
     def propagate(
-        self, mean: ArrayLike, cov: ArrayLike | None = None, *, std: ArrayLike | None = None
+        self,
+        mean: ArrayLike,
+        cov: ArrayLike | None = None,
+        *,
+        std: ArrayLike | None = None,
+        tolerance: float = TOLERANCE,
     ) -> Moments:
-        """The noise-free output's moments for Gaussian inputs, given as to `Network.propagate`.
-
-        They come from a fixed set of points, as in the exported C. `tagi_cy.propagate` takes any
-        distribution, and refines to a tolerance.
-        """
+        """The noise-free output's moments for Gaussian inputs. The arguments are those of
+        `Network.propagate`. `tagi_cy.propagate` takes any distribution."""
         inputs = read_gaussian(mean, cov, std, self.n_inputs, self.input_names, self.n_threads)
-        return cubature(self, inputs)
+        result = cubature(self, inputs, checked_tolerance(tolerance))
+        warn_if_missed(result.error, tolerance)
+        return result
 
     def layerwise(self) -> Layerwise:
         return self._fitted.layerwise(self._settings.activation)

@@ -61,10 +61,11 @@ def networks():
 
 
 @pytest.mark.parametrize("net", list(networks()), ids=["dense", "images"])
-def test_threads_predict_and_propagate_as_python_does(calls, net):
+@pytest.mark.parametrize("tolerance", [0.03, None])
+def test_threads_predict_and_propagate_as_python_does(calls, net, tolerance):
     def work(seed):
         evaluator, x, out = (
-            Evaluator(net),
+            Evaluator(net, tolerance=tolerance),
             toy_data(300, net.n_inputs, seed=seed)[0],
             np.empty((3, 300, 2)),
         )
@@ -76,7 +77,7 @@ def test_threads_predict_and_propagate_as_python_does(calls, net):
         assert (
             calls.predict(evaluator, x, out) == calls.propagate(evaluator, x[0], cov, *results) == 0
         )
-        p, m = net.predict(x), net.propagate(x[0], cov)
+        p, m = net.predict(x), net.propagate(x[0], cov, tolerance=tolerance)
         assert_close(out, np.array([p.mean, p.epistemic_var, p.noise_var]), 1e-13)
         for actual, expected in zip(results, (m.mean, m.cov, m.cross_cov), strict=True):
             assert_close(actual, expected[0], 1e-13)

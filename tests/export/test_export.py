@@ -23,8 +23,8 @@ def run(*command, cwd):
 
 
 class Compiled:
-    def __init__(self, model, folder):
-        header = tg.export_c(model, folder)[0].read_text()
+    def __init__(self, model, folder, **options):
+        header = tg.export_c(model, folder, **options)[0].read_text()
         flags = "-std=c99", "-pedantic", "-O1", "-shared", "-fPIC"
         run("gcc", *flags, *STRICT, "tagi_model.c", "-lm", "-o", "model.so", cwd=folder)
         self.library = ctypes.CDLL(str(folder / "model.so"))
@@ -43,7 +43,9 @@ class Compiled:
 
 
 def check(model, x, folder):
-    compiled, (width, size) = Compiled(model, folder), (model.n_inputs, model.n_outputs)
+    """A network's propagation is checked layer by layer here."""
+    options = {"tolerance": None} if isinstance(model, tg.Network) else {}
+    compiled, (width, size) = Compiled(model, folder, **options), (model.n_inputs, model.n_outputs)
     p, rng = model.predict(x), np.random.default_rng(0)
     unit, spread = np.std(p.mean), x.std(axis=0)
 
@@ -61,12 +63,42 @@ def check(model, x, folder):
             compiled("gradient", [x[row]], (size, width))[0], model.jacobian(x[row]), unit / spread
         )
         cov = random_covariance(rng, width, 1 + row) * np.outer(spread, spread) / 4
-        mean, out, cross = compiled("propagate", [x[row], cov], size, (size, size), (width, size))
-        moments = model.propagate(x[row], cov)
-        same(mean, moments.mean, unit)
-        same(out, moments.cov, unit**2)
-        same(cross, moments.cross_cov, unit * spread[:, None])
+        if options:
+            shapes = size, (size, size), (width, size)
+            mean, out, cross = compiled("propagate", [x[row], cov], *shapes)
+            moments = model.propagate(x[row], cov, **options)
+            same(mean, moments.mean, unit)
+            same(out, moments.cov, unit**2)
+            same(cross, moments.cross_cov, unit * spread[:, None])
+    if not options:
+        check_points(model, compiled, x[0], cov / 9)
     return compiled
+
+
+def check_points(model, compiled, centre, cov):
+    """The C's 1%, and Python's 0.3%."""
+    width, size = model.n_inputs, model.n_outputs
+    mean, out, cross = compiled("propagate", [centre, cov], size, (size, size), (width, size))
+    moments = model.propagate(centre, cov, tolerance=0.003)
+    std = moments.std[0]
+    assert np.all(abs([mean - moments.mean[0], np.sqrt(np.diag(out)) - std] / std) < 0.013)
+    assert np.all(abs(out - moments.cov[0]) < 0.03 * np.outer(std, std))
+    assert np.all(abs(cross - moments.cross_cov[0]) <= 0.03 * np.outer(np.sqrt(np.diag(cov)), std))
+    assert np.linalg.eigvalsh(out / np.outer(std, std)).min() > -1e-12
+
+
+@pytest.mark.parametrize("kind", ["fixed", "prior", "calibrated", "one hidden layer"])
+def test_a_network_meets_the_tolerance(kind, tmp_path):
+    net, (x, y) = (
+        dense([3, 12, 5] if kind == "one hidden layer" else [3, 12, 7, 9, 5]),
+        toy_data(40, 3, 5),
+    )
+    net = net.layerwise().network if kind == "fixed" else net if kind == "prior" else net.fit(x, y)
+    compiled, rng = Compiled(net, tmp_path), np.random.default_rng(0)
+    for row in range(3):
+        check_points(net, compiled, x[row], random_covariance(rng, 3, 1 + row))
+    check_points(net, compiled, x[0], np.zeros((3, 3)) if kind != "fixed" else 1e-12 * np.eye(3))
+    compiled("propagate", [x[0], 1e308 * np.eye(3)], 5, (5, 5), (3, 5), status=1)
 
 
 @pytest.mark.parametrize(
@@ -159,7 +191,7 @@ def test_no_training_row_is_in_the_source_in_any_of_the_models_units(tmp_path):
         assert cdist(process._places(basis), process.centres / process.spacing).min() > 1e-3
 
 
-def test_a_surrogates_fixed_points_agree_with_the_study():
+def test_a_surrogates_moments_agree_with_the_study():
     x, y = runs(80)
     model, cov = tg.Surrogate(iterations=30).fit(x, y), np.diag(x.var(axis=0)) / 9
     study = tg.propagate(model, tg.Inputs.gaussian(x.mean(axis=0), cov))
@@ -201,7 +233,7 @@ HOSTILE = ["*/ #error out /*", "a\nstop 'out' \\", "é ??/ ${name} &"]
 def beam(tmp_path):
     x, y = toy_data(50)
     net = dense([3, 5, 2]).fit(pd.DataFrame(x, columns=HOSTILE), y, epochs=2)
-    tg.export_c(net, tmp_path, "beam")
+    tg.export_c(net, tmp_path, "beam", tolerance=None)
     return net
 
 
@@ -229,7 +261,7 @@ def test_from_fortran_with_hostile_column_names(beam, tmp_path):
         cwd=tmp_path,
     )
     x = [0.1, 0.2, 0.3]
-    cross = beam.propagate(x, np.full((3, 3), 0.01)).cross_cov
+    cross = beam.propagate(x, np.full((3, 3), 0.01), tolerance=None).cross_cov
     expected = np.concatenate([beam.jacobian(x), beam.predict(x).epistemic_var, cross], axis=None)
     np.testing.assert_allclose(
         np.array(run("./main", cwd=tmp_path).split(), float), expected, 1e-10

@@ -87,7 +87,9 @@ def test_deep_networks_match_the_reference(activation, rule, uncertain):
     rng = np.random.default_rng(1)
     net = randomise_variances(dense([3, 37, 9, 4], activation))
     mean, cov = rng.normal(size=(2, 3)), np.array([random_covariance(rng, 3, k) for k in (3, 2)])
-    moments = net.propagate(mean, 4 * cov, rule=rule, parameter_uncertainty=uncertain)
+    moments = net.propagate(
+        mean, 4 * cov, rule=rule, parameter_uncertainty=uncertain, tolerance=None
+    )
     for i in range(2):
         expected = reference.propagate(net, rule, mean[i], 4 * cov[i], uncertain)
         for actual, wanted in zip(

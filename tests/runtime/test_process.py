@@ -44,8 +44,9 @@ def everything(widths, batch_size, **options):
     x, y = toy_data(600, widths[0], widths[-1])
     net = dense(widths, heteroscedastic=True, **options).fit(x, y, None, 1, batch_size)
     results = [flat_parameters(net), net.predict(x).std, net.predict(x[:1]).mean]
-    for n, mode in (1, "full"), (9, "full"), (600, "diagonal"):
-        moments = net.propagate(x[:n], std=0.5, covariance=mode)
+    cases = (1, "full", None), (9, "full", None), (600, "diagonal", None), (2, "full", 0.2)
+    for n, mode, tolerance in cases:
+        moments = net.propagate(x[:n], std=0.5, covariance=mode, tolerance=tolerance)
         results += [moments.cov, moments.cross_cov]
     return np.concatenate([array.ravel() for array in results])
 
@@ -65,7 +66,12 @@ def test_the_thread_count_changes_no_bit(widths, batch_size, dtype):
 @needs_openmp
 @linux_only
 @pytest.mark.parametrize(
-    "call", ["fit(x, x[:, :4], epochs=1, batch_size=128)", "predict(x)", "propagate(x[0], std=1)"]
+    "call",
+    [
+        "fit(x, x[:, :4], epochs=1, batch_size=128)",
+        "predict(x)",
+        "propagate(x[0], std=1, tolerance=None)",
+    ],
 )
 def test_large_calls_start_the_threads_and_small_ones_do_not(call):
     output = run_python(f"""
@@ -285,7 +291,11 @@ ENDLESS_CALLS = {
     "tiny steps": ([3, 5, 2], lambda net, x: net.fit(x[:9], x[:9, :2], epochs=10**12)),
     "one huge batch": ([3, 1500, 1500, 2], lambda net, x: net.fit(x, x[:, :2], None, 1, len(x))),
     "predict": ([3, 1500, 1500, 2], lambda net, x: net.predict(x)),
-    "propagate": ([3, 300, 300, 2], lambda net, x: net.propagate(x, std=1)),
+    "propagate": ([3, 300, 300, 2], lambda net, x: net.propagate(x, std=1, tolerance=None)),
+    "one tight point": (
+        [3, 300, 300, 2],
+        lambda net, x: net.propagate(x[0], std=1, tolerance=1e-5),
+    ),
 }
 
 

@@ -55,7 +55,11 @@ def test_propagation_is_closed_form_only_where_that_is_exact():
     for model, inputs in (deep, GAUSSIAN), (dense([3, 20, 2]), GAUSSIAN), (shallow, BOX):
         assert tg.propagate(model, inputs).method == "quasi-Monte Carlo"
     layerwise = tg.propagate(deep, GAUSSIAN, method="layerwise")
-    assert_close(layerwise.cov, deep.propagate(*GAUSSIAN.gaussian_moments()).cov[0], 1e-12)
+    pure = deep.propagate(*GAUSSIAN.gaussian_moments(), tolerance=None)
+    assert_close(layerwise.cov, pure.cov[0], 1e-12)
+    controlled, sampled = (tg.propagate(deep, GAUSSIAN, method=m) for m in ("auto", "sampling"))
+    assert 0 < controlled.error <= 1e-3
+    assert_close(controlled.cov, sampled.cov, 4e-3)
     assert "error unknown" in repr(layerwise)
 
 

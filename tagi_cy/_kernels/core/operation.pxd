@@ -33,6 +33,7 @@ cdef class Operation:
     cdef int series_terms  # the most that its pair covariances need
     cdef int fork          # the slot from which both sources descend, if their covariance counts
     cdef bint has_parameters, activates, keeps_gain, joins, is_random, mixes_rows, needs_tiles
+    cdef bint chooses      # among its source's units, by their values
     cdef bint is_plain     # whether its `propagate` needs no more than the one covariance
 
     cdef Py_ssize_t place(self, Py_ssize_t width, Py_ssize_t itemsize, Py_ssize_t offset) noexcept

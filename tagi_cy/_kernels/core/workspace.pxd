@@ -12,6 +12,11 @@ cdef enum:
     COVARIANCE = 16
     INPUT_COVARIANCE = 32
     KEEPS_MOMENT_DERIVATIVES = 64
+    BOTH_MODES = 128  # diagonal passes beside the covariance
+
+cdef struct Arena:
+    char* base  # NULL while only measuring
+    Py_ssize_t used
 
 cdef struct Needs:
     Py_ssize_t rows, uses, n_lanes, n_threads
@@ -21,6 +26,7 @@ cdef struct Needs:
 
 cdef class Workspace:
     cdef object memory
+    cdef object extra  # a driver's own scratch, which is kept with it
     cdef Needs needs
     cdef Pass* lanes
     cdef ThreadTrial trial
@@ -28,6 +34,7 @@ cdef class Workspace:
     cdef void begin(self, Team team, Rule rule) noexcept nogil
 
 
+cdef char* take(Arena* arena, Py_ssize_t size, bint wanted=*) noexcept
 cdef Py_ssize_t size_of(Plan plan, Needs needs) except -1
 cdef Workspace borrow(Plan plan, Needs needs)
 cdef void give_back(Plan plan, Workspace workspace) noexcept

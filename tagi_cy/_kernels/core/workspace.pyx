@@ -36,10 +36,6 @@ cdef enum:
 
 cdef double TILE_WORK = 2.5e7  # of a task within a large layer
 
-cdef struct Arena:
-    char* base  # NULL while only measuring
-    Py_ssize_t used
-
 
 cdef char* take(Arena* arena, Py_ssize_t size, bint wanted=True) noexcept:
     cdef char* start = arena.base + arena.used if arena.base != NULL and wanted else NULL
@@ -128,7 +124,9 @@ cdef Pass* lay_out(Arena* arena, Plan plan, Needs needs) except? NULL:
             feed_weights.add(operation.source)
     memset(&lane, 0, sizeof(lane))
     lane.kernels = plan.kernels
-    lane.mean_square = take(arena, plan.size, uses & VARIANCES and not uses & COVARIANCE)
+    lane.mean_square = take(
+        arena, plan.size, uses & BOTH_MODES or (uses & VARIANCES and not uses & COVARIANCE)
+    )
     lane.tiles = take(arena, needs.n_threads * TILE_SCRATCH, plan.needs_tiles)
     for i in range(needs.n_lanes):
         lane.slots = <Slot*>take(arena, (plan.n_steps + 1) * sizeof(Slot))

@@ -8,7 +8,7 @@ In such a plan the point is row 0 of a lane of BAND rows.
 from libc.string cimport memcpy
 
 from tagi_cy._kernels.core.operation cimport Operation
-from tagi_cy._kernels.core.state cimport DIAGONAL, LOWER, WHOLE, Slot
+from tagi_cy._kernels.core.state cimport DIAGONAL, LOWER, WHOLE
 from tagi_cy._kernels.ops.covariance cimport row_in
 from tagi_cy._kernels.simd.table cimport Matrix, address, count_blocks, matrix
 
@@ -166,8 +166,9 @@ cdef inline int take_step(Plan plan, Operation operation, Pass* p, int latest) n
     return operation.target
 
 
-cdef void walk(Plan plan, Pass* p) noexcept nogil:
+cdef void walk(Plan plan, Pass* p, int last) noexcept nogil:
+    """From the inputs to the slot `last`."""
     cdef int i, latest = 0
     remember(p, &p.slots[0])
-    for i in range(plan.output):
+    for i in range(last):
         latest = take_step(plan, <Operation>plan.steps[i], p, latest)

@@ -9,27 +9,40 @@ from tagi_cy._kernels.core.arrays cimport (
 )
 from tagi_cy._kernels.core.state cimport DIAGONAL, WHOLE, Slot
 from tagi_cy._kernels.core.workspace cimport (
-    COVARIANCE, INPUT_COVARIANCE, JACOBIAN, UNCERTAIN_INPUTS, VARIANCES, Workspace, block_rows,
-    borrow, lanes_for, run_lanes, size_of,
+    COVARIANCE, INPUT_COVARIANCE, JACOBIAN, UNCERTAIN_INPUTS, VARIANCES, Needs, Workspace,
+    block_rows, borrow, lanes_for, run_lanes, size_of,
 )
 from tagi_cy._kernels.inference.branches cimport BAND, walk
 from tagi_cy._kernels.inference.jacobian cimport chain_gains, sweep_rows
-from tagi_cy._kernels.simd.table cimport EXACT, count_blocks
+from tagi_cy._kernels.simd.table cimport EXACT, Rule, count_blocks
 
 cnp.import_array()
 
+cdef struct Shape:
+    Py_ssize_t block
+    Needs needs
+    double work  # of one point
 
-cdef void full_point(Plan plan, const Job* job, Pass* p, Py_ssize_t point) noexcept nogil:
-    cdef Table lower = Table(p.covariance.matrix, 8), cov = of_point(job.cov, point)
-    cdef Table var = slot_table(p, plan.output, p.slots[plan.output].var)
-    cdef Py_ssize_t i, j
-    cdef double value
+
+cdef void carry_covariance(
+    Plan plan, const Job* job, Pass* p, Py_ssize_t point, int last
+) noexcept nogil:
+    """To the slot `last`, from the means and variances in slot 0."""
     p.covariance.form = DIAGONAL
     if job.cov_in.first.cells.data != NULL:
         p.covariance.form = WHOLE
-        copy_rows(of_point(job.cov_in, point), 0, NULL, lower, plan.n_inputs, plan.n_inputs)
-    walk(plan, p)
-    lower = Table(p.covariance.matrix, 8)
+        copy_rows(of_point(job.cov_in, point), 0, NULL, Table(p.covariance.matrix, 8),
+                  plan.n_inputs, plan.n_inputs)
+    walk(plan, p, last)
+
+
+cdef void full_point(Plan plan, const Job* job, Pass* p, Py_ssize_t point) noexcept nogil:
+    cdef Table cov = of_point(job.cov, point)
+    cdef Table var = slot_table(p, plan.output, p.slots[plan.output].var)
+    cdef Py_ssize_t i, j
+    cdef double value
+    carry_covariance(plan, job, p, point, plan.output)
+    cdef Table lower = Table(p.covariance.matrix, 8)
     for i in range(plan.n_outputs):
         write(cov, i, i, read(var, p.covariance.row, i))
         for j in range(i):

@@ -18,17 +18,22 @@ cdef inline uint32_t counter(uint64_t key, uint32_t position) noexcept nogil:
     return scramble(position * 0x9E3779B9U + <uint32_t>key)
 
 
-cdef inline void box_muller(uint32_t radial, uint32_t angular, float* x, float* y) noexcept nogil:
-    """Two independent standard normals, which reach 6.6."""
-    cdef float u = <float><int32_t>(radial >> 1) + <float>0.5, mantissa
+cdef inline float radius_at(float u) noexcept nogil:
+    """√(−2 log p) for p = u/2³¹."""
+    cdef float mantissa
     cdef uint32_t bits
     memcpy(&bits, &u, 4)
     cdef float halvings = <float>(158 - <int32_t>(bits >> 23))
     bits = (bits & 0x7FFFFFU) | 0x3F800000U
     memcpy(&mantissa, &bits, 4)
-    cdef float radius = root(larger[float](
+    return root(larger[float](
         <float>1.3862943611 * halvings - <float>2 * log_one_plus(mantissa - <float>1), 0
     ))
+
+
+cdef inline void box_muller(uint32_t radial, uint32_t angular, float* x, float* y) noexcept nogil:
+    """Two independent standard normals, which reach 6.6."""
+    cdef float radius = radius_at(<float><int32_t>(radial >> 1) + <float>0.5)
     # An angle within ±π/2, and a spare bit for the other half of the circle.
     cdef float t = <float><int32_t>angular * <float>7.3145903963e-10
     cdef float s = t * t
@@ -76,3 +81,51 @@ cdef void masks(
     for i in range(n):
         bits = scramble(counter(key, <uint32_t>(first + i)) ^ second_key)
         out[i] = <real>0 if bits < limit else kept
+
+
+cdef void add_noise(
+    Py_ssize_t n, const double* mean, const double* var, const double* noise, double* out
+) noexcept nogil:
+    cdef Py_ssize_t i
+    for i in range(n):
+        out[i] = mean[i] + sqrt(larger[double](var[i], 0)) * noise[i]
+
+
+cdef inline uint32_t reversed_bits(uint32_t x) noexcept nogil:
+    x = (x >> 1 & 0x55555555U) | (x & 0x55555555U) << 1
+    x = (x >> 2 & 0x33333333U) | (x & 0x33333333U) << 2
+    x = (x >> 4 & 0x0F0F0F0FU) | (x & 0x0F0F0F0FU) << 4
+    x = (x >> 8 & 0x00FF00FFU) | (x & 0x00FF00FFU) << 8
+    return x >> 16 | x << 16
+
+
+cdef inline float normal_score(int32_t tail) noexcept nogil:
+    """The standard normal score that has the sign of `tail`, and beyond it the probability
+    p = |tail + ½|/2³². The polynomial in (−2 log p)^¼ is a Chebyshev interpolant."""
+    cdef float y = root(radius_at(fabsf(<float>tail + <float>0.5) * <float>0.5)) - <float>1.8
+    cdef float y4 = (y * y) * (y * y)
+    cdef float z = cubic[float](y, -0.00071651746, 0.00045947832, -0.00038538252, 0.0001577936)
+    z = z * y4 + cubic[float](y, -0.040875735, 0.014713667, -0.0050032198, 0.001766669)
+    z = z * y4 + cubic[float](y, 2.55866023, 4.0552681, 0.76790512, 0.1029488)
+    return -z if tail < 0 else z
+
+
+cdef void scrambled_normals(
+    Py_ssize_t n, const uint32_t* digits, const uint32_t* seeds, Py_ssize_t rows, Matrix out
+) noexcept nogil:
+    """One point of n coordinates, scrambled for each row by that row's n `seeds`, as standard
+    normal scores. A coordinate's binary `digits` start at the lowest bit.
+
+    Sums and products carry only upwards, so whether a digit flips depends on the earlier ones
+    alone. That is Owen's nested scrambling, in the form of Laine and Karras.
+    """
+    cdef Py_ssize_t row, i
+    cdef uint32_t x, seed
+    cdef double* scores
+    for row in range(rows):
+        scores = <double*>address(out, row, 0)
+        for i in range(n):
+            seed = seeds[row * n + i]
+            x = (digits[i] ^ digits[i] * 0x85EBCA6AU) * (seed >> 15 | 1) + seed
+            x = (x ^ x * 0xC2B2AE36U) + (seed >> 11)
+            scores[i] = normal_score(<int32_t>reversed_bits(x ^ x * 0x9E3779BAU))

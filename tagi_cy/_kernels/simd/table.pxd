@@ -4,7 +4,7 @@
 # Every array that reaches these loops has its rows padded to ROW_BYTES, so no loop has a
 # remainder. Padding holds finite numbers, and in parameters it holds zeros.
 
-from libc.stdint cimport uint64_t
+from libc.stdint cimport uint32_t, uint64_t
 
 cdef enum:
     ROW_BYTES = 64
@@ -205,6 +205,12 @@ cdef struct Kernels:
     Warp warp_inputs, warp_outputs
     void (*correlate)(
         const Centres* centres, Py_ssize_t n, const double* point, double* value, double* decline
+    ) noexcept nogil
+    void (*scrambled_normals)(
+        Py_ssize_t n, const uint32_t* digits, const uint32_t* seeds, Py_ssize_t rows, Matrix out
+    ) noexcept nogil
+    void (*add_noise)(
+        Py_ssize_t n, const double* mean, const double* var, const double* noise, double* out
     ) noexcept nogil
     void (*moment_derivatives)(
         Function f, Py_ssize_t n, double* mean, double* var, double* out, Py_ssize_t step

@@ -58,6 +58,7 @@ cdef void fill(Kernels* table, real* precision) noexcept:
     table.channel_affine = <ChannelAffine>channel_affine[real]
     table.warp_inputs, table.warp_outputs = warp_inputs, warp_outputs
     table.correlate = correlate
+    table.scrambled_normals, table.add_noise = scrambled_normals, add_noise
     table.moment_derivatives = moment_derivatives
     table.describe_pairs = describe_pairs
     table.exact_pairs = exact_pairs

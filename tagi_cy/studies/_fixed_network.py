@@ -1,4 +1,6 @@
-"""Decides whether a model's mean has closed-form moments under given inputs."""
+"""Decides whether a model's mean is one network of fixed parameters, under given inputs."""
+
+import math
 
 import numpy as np
 
@@ -10,17 +12,17 @@ from tagi_cy.studies._checks import Study
 from tagi_cy.studies._inputs import Inputs
 
 
-def exact_network(
-    study: Study, inputs: Inputs, tolerance: float
+def fixed_network(
+    study: Study, inputs: Inputs, tolerance: float, most_hidden: float = math.inf
 ) -> tuple[FixedNetwork, float] | None:
-    """A network of at most one hidden layer that is the model's mean, and how far from it that
-    is, over the output's std. Uncertain first-layer parameters round off the kinks a little, so
-    the distance is measured, and must be within the tolerance."""
+    """A dense network that is the model's mean, and how far from it that is, over the output's std.
+    Uncertain parameters round off the kinks a little, so the distance is measured, and must be
+    within the tolerance."""
     if inputs.gaussian_moments() is None or (form := study.model.layerwise()) is None:
         return None
     layers = [layer for layer in walk(form.network.layers) if not isinstance(layer, Residual)]
     hidden = sum(not isinstance(layer, Linear) for layer in layers)
-    if form.before or form.after or not is_dense(layers) or hidden > 1:
+    if form.before or form.after or not is_dense(layers) or hidden > most_hidden:
         return None
     x = inputs.sample(512, "random")
     mean = study.mean(x)
