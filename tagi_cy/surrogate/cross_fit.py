@@ -20,6 +20,7 @@ from tagi_cy.surrogate.member import Member, Trainer
 from tagi_cy.surrogate.schedule import Rounds, together
 
 PRIOR_ROWS = 60  # what the belief that candidates err independently is worth
+MOST_DISTRUST = 3  # the most that a candidate's squared error is believed to exceed its real one
 NEGLIGIBLE = 0.02  # of the largest weight
 SHARPNESS = 1.5  # the power of a member's expected error that its weight falls with
 DIVERSITY = 0.7  # the power of their number that an ensemble's members together gain
@@ -49,13 +50,15 @@ def stack_weights(errors: Array, var: Array) -> Array:
 
     The errors' covariance is shrunk towards a diagonal, whose entries lie between each candidate's
     real and predicted error. So few rows give weights by precision, and many give stacking.
+    With as many inputs as rows, some candidates fit them all by chance and predict no error. That
+    must not discredit the honest ones, so their entries are bounded.
     """
     from scipy.linalg import cholesky, solve_triangular
     from scipy.optimize import nnls
 
     real = np.mean(errors**2, axis=1) + TINY
     prior = real**0.3 * (var + TINY) ** 0.7
-    std = np.sqrt(prior * np.sum(1 / prior) / np.sum(1 / real))
+    std = np.sqrt(np.minimum(prior * np.sum(1 / prior) / np.sum(1 / real), MOST_DISTRUST * real))
     scaled = errors / std[:, None]
     root = cholesky(scaled @ scaled.T + PRIOR_ROWS * np.eye(len(std)))
     weights = nnls(root, solve_triangular(root, std.min() / std, trans="T"))[0] / std

@@ -223,6 +223,7 @@ def test_an_output_over_decades_keeps_its_sign_in_intervals_and_draws(sign):
     assert_close(model.jacobian(x[:3])[:, 0], central_differences(model, x[:3], [1e-5] * 3), 1e-6)
 
 
+@pytest.mark.slow
 def test_studies_and_scores_follow_the_logarithm():
     model, inputs, x = decades(), tg.Inputs([stats.uniform()] * 3), uniform(200_000, 3, 1)
     assert tg.propagate(model, inputs).quantile([0.05]) == pytest.approx(
@@ -373,3 +374,13 @@ def test_one_more_row_or_input_is_no_cliff(limit, monkeypatch):
     model.update(x[:3] + 0.01, smooth(x[:3] + 0.01))
     assert model.validate(points, smooth(points)).rmse < 1.5 * errors[1]
     assert errors[1] < 1.5 * errors[0] < 0.01
+
+
+def test_a_member_that_fits_as_many_runs_as_inputs_by_chance_does_not_take_over():
+    """The best predictor's squared error is `std`². A constant adds 0.4 of that."""
+    added = []
+    for seed in 100, 101, 102:
+        problem = tg.testbed.Problem(60, 1, 0.01, seed=seed)
+        mean = tg.Surrogate().fit(problem.x, problem.y, 0.01).predict_mean(problem.test_x)
+        added.append(np.mean((mean - problem.mean) ** 2) / np.mean(problem.std**2))
+    assert np.mean(added) < 1.4
