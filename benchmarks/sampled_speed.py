@@ -37,6 +37,7 @@ def build(method: str, widths: Widths, **options: object) -> object:
             for pair in pairwise(widths)
         ]
         layers[-1] = tg.VariationalLinear(*widths[-2:], **std)
+        options = {"calibrate": False} | options
     return getattr(tg, method)(layers, **{"dtype": "float32"} | options)
 
 

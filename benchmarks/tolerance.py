@@ -34,16 +34,15 @@ HELD_OUT = [
     ((40, 256, 256, 2), tg.ReLU),
     ((200, 150, 150, 1), tg.ReLU),
 ]
-# Trained networks keep their parameters' variances. Those of the prior come with and without.
-KINDS = "trained", "random", "random, uncertain"
+KINDS = "trained, fixed", "trained, uncertain", "random, fixed", "random, uncertain"
 STDS, TIMED_STD, POINTS = (0.1, 0.5, 1.0), 0.5, 16
 
 
 def network(widths: tuple[int, ...], activation: type, kind: str) -> tg.Network:
     net = dense(widths, activation, n_threads=1)
-    if kind == "trained":
-        net.fit(*smooth_data(4096, widths[0], widths[-1]), 0.05, 10, 32, progress=False)
-    return net.layerwise().network if kind == "random" else net
+    if kind.startswith("trained"):
+        net.fit(*smooth_data(4096, widths[0], widths[-1]), 0.05, progress=False)
+    return net.layerwise().network if kind.endswith("fixed") else net
 
 
 def sampled(net: tg.Network, mean: np.ndarray, moves: np.ndarray, noise: np.ndarray) -> np.ndarray:
@@ -67,7 +66,8 @@ def normals(width: int, n: int, seed: int) -> np.ndarray:
 
 def plain(net: tg.Network, means: np.ndarray, moves: list[np.ndarray]) -> np.ndarray:
     values = (net.predict_mean(mean + each) for mean, each in zip(means, moves, strict=True))
-    return np.array([[y.mean(axis=0), y.std(axis=0)] for y in values])
+    columns = (y.reshape(len(y), -1) for y in values)
+    return np.array([[y.mean(axis=0), y.std(axis=0)] for y in columns])
 
 
 def plain_seconds(net: tg.Network, means: np.ndarray, truth: np.ndarray, error: float) -> float:
@@ -92,7 +92,7 @@ def measure(widths: tuple[int, ...], activation: type, kind: str, n: int) -> lis
         for results, tolerance in (found, 0.01), (layerwise, None):
             moments = net.propagate(means, std=std, tolerance=tolerance)
             results.append(errors(np.stack([moments.mean, moments.std], axis=1), truth))
-        if std == TIMED_STD and kind != KINDS[-1]:
+        if std == TIMED_STD and kind.endswith("fixed"):
             seconds = plain_seconds(net, means, truth, np.sqrt(np.mean(found[-1] ** 2)))
     calls = [
         functools.partial(net.propagate, means, std=TIMED_STD, tolerance=t) for t in (0.01, None)
@@ -104,7 +104,7 @@ def measure(widths: tuple[int, ...], activation: type, kind: str, n: int) -> lis
 
 def main(session: Session) -> None:
     n = 2**14 if session.quick else 2**17
-    for title, networks in ("tuned on", TUNED), ("held out", HELD_OUT):
+    for title, networks in ("held out", HELD_OUT), ("tuned on", TUNED):
         print_header(
             f"Propagation to 1%, {title}",
             *("network", "parameters", "layer by layer, %", "within 1%", "worst, %"),

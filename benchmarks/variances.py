@@ -1,4 +1,4 @@
-"""Whether a Network's intervals hold after a default fit, and what their calibration costs."""
+"""Whether a network's intervals hold after a default fit, and what their calibration costs."""
 
 import functools
 import itertools
@@ -25,13 +25,25 @@ TIMED = [((3, 50, 1), 100), ((3, 50, 1), 1000), ((3, 50, 1), 10_000)]
 TIMED += [((32, 128, 128, 8), 1000), ((32, 128, 128, 8), 10_000)]
 
 
-def scores(n: int, epochs: int, function: int, network: int, std: float, known: bool) -> list:
+def build(kind: str, widths: tuple[int, ...], activation: type) -> object:
+    if kind == "Network":
+        return dense(widths, activation, calibrate=True)
+    hidden = (
+        tg.VariationalLinear(*pair, mean_activation=activation())
+        for pair in itertools.pairwise(widths[:-1])
+    )
+    return tg.VariationalNetwork([*hidden, tg.VariationalLinear(*widths[-2:])])
+
+
+def scores(
+    kind: str, n: int, epochs: int, function: int, network: int, std: float, known: bool
+) -> list:
     """The coverage of new observations, the mean std over their error, and the coverage of the
     function by the epistemic variance."""
     (n_inputs, f), (hidden, activation) = FUNCTIONS[function], NETWORKS[network]
     rng = np.random.default_rng([n, epochs, function, network, int(100 * std), known])
     x, new = rng.uniform(-1, 1, (n, n_inputs)), rng.uniform(-1, 1, (4000, n_inputs))
-    net = dense((n_inputs, *hidden, 1), activation, calibrate=True)
+    net = build(kind, (n_inputs, *hidden, 1), activation)
     net.fit(x, rng.normal(f(x), std), std if known else None, epochs, progress=False)
     p = net.predict(new)
     errors = rng.normal(f(new), std) - p.mean
@@ -42,9 +54,9 @@ def scores(n: int, epochs: int, function: int, network: int, std: float, known: 
     ]
 
 
-def cell(n: int, epochs: int, functions: range) -> list:
+def cell(kind: str, n: int, epochs: int, functions: range) -> list:
     cases = itertools.product(functions, range(len(NETWORKS)), (0.01, 0.1), (True, False))
-    return [scores(n, epochs, *case) for case in cases]
+    return [scores(kind, n, epochs, *case) for case in cases]
 
 
 def cost(widths: tuple[int, ...], n: int, seconds: float) -> list[float]:
@@ -59,17 +71,17 @@ def cost(widths: tuple[int, ...], n: int, seconds: float) -> list[float]:
     return [1e3 * plain, ours / plain, errors[0] / errors[1]]
 
 
-def print_coverage(session: Session, title: str, functions: range) -> None:
+def print_coverage(session: Session, kind: str, title: str, functions: range) -> None:
     print_header(
-        f"A Network's intervals, {title}",
+        f"A {kind}'s intervals, {title}",
         *("rows", "fits", "95% covers", "at least 90%", "worst", "std over error", "under 2"),
         *("function covered", "at least 85%"),
     )
     for n in ROWS[: 2 if session.quick else None]:
         parts = [
             session.row(
-                f"variances-{n}-{epochs}-{functions[0]}",
-                functools.partial(cell, n, epochs, functions),
+                f"variances-{kind}-{n}-{epochs}-{functions[0]}",
+                functools.partial(cell, kind, n, epochs, functions),
             )
             for epochs in EPOCHS
             if n * epochs <= (5e3 if session.quick else 1e6)
@@ -85,8 +97,9 @@ def print_coverage(session: Session, title: str, functions: range) -> None:
 
 
 def main(session: Session) -> None:
-    print_coverage(session, "tuned on", range(4))
-    print_coverage(session, "held out", range(4, 8))
+    for kind in "Network", "VariationalNetwork":
+        print_coverage(session, kind, "tuned on", range(4))
+        print_coverage(session, kind, "held out", range(4, 8))
     print_header("The cost of calibration", "network", "rows", "plain fit, ms", "time", "RMSE")
     for widths, n in TIMED[: 2 if session.quick else None]:
         measure = functools.partial(cost, widths, n, session.seconds)

@@ -2,21 +2,19 @@
 
 import functools
 import math
-import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal, Self, final
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from tagi_cy._core.blind import Split, calibration, set_aside
+from tagi_cy._core.calibrated import CalibratedModel
 from tagi_cy._core.compile import compile_plan, noise_head, rule_code
 from tagi_cy._core.cubature import TOLERANCE, warn_if_missed
-from tagi_cy._core.layered import LayeredModel, TrainingSettings
+from tagi_cy._core.layered import TrainingSettings
 from tagi_cy._core.merging import local_epoch
 from tagi_cy._core.model import Layerwise
-from tagi_cy._core.propagation import OVERFLOW, GaussianInputs, Propagator, layer_by_layer
-from tagi_cy._kernels.core.parallel import threaded_work
+from tagi_cy._core.propagation import GaussianInputs, Propagator, layer_by_layer
 from tagi_cy._kernels.core.plan import Plan
 from tagi_cy._kernels.inference.derivatives import derivatives
 from tagi_cy._kernels.inference.jacobian import jacobian
@@ -26,7 +24,7 @@ from tagi_cy._kernels.training.train import Learner
 from tagi_cy._results import BY_POINTS, Moments, Prediction
 from tagi_cy._runtime.limits import require_memory
 from tagi_cy._runtime.ranks import ALONE, Ranks
-from tagi_cy._runtime.threads import map_rows, parallel_map, run_kernel
+from tagi_cy._runtime.threads import map_rows, run_kernel
 from tagi_cy._utils import validation as check
 from tagi_cy._utils.types import Array, Rule, State
 from tagi_cy.layers import Flatten, Layer, Variational
@@ -35,7 +33,7 @@ from tagi_cy.layers._saving import rebuild, restore_arrays
 
 
 @final
-class Network(LayeredModel):
+class Network(CalibratedModel):
     """A Bayesian neural network trained by tractable approximate Gaussian inference.
 
     The network initialises its own copies of `layers`, keeping any parameter already assigned.
@@ -46,6 +44,10 @@ class Network(LayeredModel):
     With `calibrate`, `fit` measures the error on rows that are set aside, and scales the predicted
     epistemic variance to it. Without, the variances are the published method's.
     """
+
+    _shared_settings = ("rule",)
+    # The parameters' variances say where the error grows, but not well enough to take all of it.
+    _shaped_share = 0.5
 
     def __init__(
         self,
@@ -68,9 +70,7 @@ class Network(LayeredModel):
         self._plan = compile_plan(self._layers, self._shape, self._dtype, seed, head=self._head)
         # Each output's noise variance: the mean and variance of the belief about it.
         self._noise = np.zeros((self.n_outputs, 2))
-        self.calibrate = calibrate
-        self._calibration: Array | None = None
-        self._copies: list[Network] = []  # each blind to a fold
+        self._start_calibration(calibrate)
 
     @property
     def heteroscedastic(self) -> bool:
@@ -99,20 +99,6 @@ class Network(LayeredModel):
     def _learners(self) -> list[Learner]:
         return [TagiUpdate(self._plan, self._noise)]
 
-    def _set_aside(self, settings: TrainingSettings) -> TrainingSettings:
-        if not self.calibrate:
-            self._calibration, self._copies = None, []
-            return settings
-        own, splits = set_aside(settings.runs, bool(self._copies))
-        if own is not None:
-            return settings._replace(runs=own.trained, splits=(own,))
-        del self._copies[len(splits) :]
-        self._copies += [self._copy() for _ in splits[len(self._copies) :]]
-        for copy in self._copies:
-            copy.rule, copy.n_threads = self.rule, self._n_threads
-            copy._prepare(settings)
-        return settings._replace(splits=tuple(splits))
-
     def _copy(self) -> "Network":
         options: State = {"dtype": self._dtype, "seed": self.seed, "input_shape": self._shape}
         copy = Network(
@@ -122,51 +108,18 @@ class Network(LayeredModel):
         copy._noise[:] = self._noise
         return copy
 
-    def _train(self, settings: TrainingSettings, errors: Array) -> None:
-        runs = settings.runs
-        tasks = [functools.partial(self._train_alone, settings, errors)]
-        for copy, split in zip(self._copies, settings.splits, strict=False):
-            copy._epochs = self._epochs
-            own = settings._replace(runs=split.trained, report=lambda rows: None)
-            tasks.append(functools.partial(copy._train_alone, own, np.empty_like(errors)))
-        if len(tasks) == 1:
-            return tasks[0]()
-        # Networks too small for threads of their own train side by side, unless that would keep
-        # Ctrl-C waiting.
-        work = 3 * self._plan.work * runs.n_total * len(errors)
-        small = 3 * self._plan.work * (settings.batch_size + 4) < threaded_work < work < 3e10
-        alone = runs.ranks.size == 1
-        parallel_map(operator.call, tasks, settings.n_threads if small and alone else 1)
-
     def _train_alone(self, settings: TrainingSettings, errors: Array) -> None:
         if settings.local_steps == 1 or settings.runs.ranks.size == 1:
-            return super()._train(settings, errors)
+            return super()._train_alone(settings, errors)
         mean, var = self._plan.mean.view(self._dtype), self._plan.var.view(self._dtype)
         rng = np.random.default_rng([self.seed, self._epochs, settings.runs.ranks.rank])
-        errors[0] = local_epoch(settings, super()._train, (mean, var, self._noise), rng)
+        errors[0] = local_epoch(settings, super()._train_alone, (mean, var, self._noise), rng)
 
-    def _conclude(self, settings: TrainingSettings) -> None:
-        runs = settings.runs
+    def _uncalibrated(self, x: Array) -> tuple[Array, ...]:
+        return self._evaluate(self._plan, x, self._noise, False)
 
-        def test(judge: Network, split: Split) -> Array:
-            x, y = runs.x[split.held], runs.y[split.held].astype(float)
-            own, _, noise = blind = self._evaluate(self._plan, x, self._noise, False)
-            mean, var, _ = (
-                blind if judge is self else judge._evaluate(judge._plan, x, judge._noise, False)
-            )
-            if runs.noise_std is not None:
-                noise = np.broadcast_to(runs.noise_std, runs.y.shape)[split.held] ** 2
-            return np.array([(y - mean) ** 2, (y - own) ** 2, var, noise])
-
-        if not settings.splits:
-            return
-        judges = self._copies or [self]
-        with np.errstate(over="ignore", invalid="ignore"):
-            held = runs.ranks.together(lambda: np.hstack([*map(test, judges, settings.splits)]))
-            found = calibration(held, runs.ranks)
-        if found is not None and not np.isfinite(found).all():
-            raise FloatingPointError(OVERFLOW.format("float64"))
-        self._calibration = found
+    def _noise_level(self) -> Array:
+        return self._noise[:, 0]
 
     def _lack_of_fit(self) -> Array | None:
         """The calibration, unless the parameters have been fixed since."""
@@ -244,10 +197,7 @@ class Network(LayeredModel):
             warn_if_missed(result.error, tolerance)
         elif scales is not None:
             var = self._evaluate(plan, inputs.mean, self._noise, False)[1]
-            added = (scales[0] - 1) * var + scales[1] * (var > 0)
-            result.var += added
-            if full:
-                np.einsum("ijj->ij", result.cov)[...] += added
+            result._add_variance((scales[0] - 1) * var + scales[1] * (var > 0))
         return result
 
     def _stages(self) -> list["Network | None"]:
@@ -317,30 +267,19 @@ class Network(LayeredModel):
 
     def _state(self) -> State:
         head = self._head and self._head.arrays
-        return super()._state() | {
-            **{"noise_head": head, "rule": self.rule, "noise": self._noise},
-            **{"calibrate": bool(self.calibrate), "calibration": self._calibration},
-            "copies": [copy._state() for copy in self._copies],
-        }
+        return super()._state() | {"noise_head": head, "rule": self.rule, "noise": self._noise}
 
     @classmethod
     def _rebuilt(cls, state: State) -> Self:
         network = cls(
             rebuild(state["layers"]),
             heteroscedastic=state["noise_head"] is not None,
-            **{name: state[name] for name in ("rule", "dtype", "seed", "input_shape", "calibrate")},
+            **{name: state[name] for name in ("rule", "dtype", "seed", "input_shape")},
         )
         if network._head is not None:
             restore_arrays(network._head, state["noise_head"])
         network._noise[...] = check.shaped(state["noise"], "noise", network._noise.shape)
         check.require_non_negative(network._noise, "noise")
-        if state["calibration"] is not None:
-            scales = check.shaped(state["calibration"], "calibration", (2, network.n_outputs))
-            check.require_non_negative(scales, "calibration")
-            network._calibration = np.array(scales, float, order="C")
-        network._copies = [cls._rebuilt(copy | {"copies": []}) for copy in state["copies"]]
-        if any(copy._plan.widths != network._plan.widths for copy in network._copies):
-            raise ValueError("a copy of the network has other layers")
         return network._restore(state)
 
     def __repr__(self) -> str:

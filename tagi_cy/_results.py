@@ -133,6 +133,12 @@ class Moments:
     def std(self) -> Array:
         return np.sqrt(self.var)
 
+    def _add_variance(self, added: Array) -> None:
+        """That is independent of all else."""
+        self.var = self.var + added
+        if "cov" in vars(self):
+            np.einsum("ijj->ij", self.cov)[...] += added
+
     @functools.cached_property
     def error(self) -> Array:
         return np.full(len(self.mean), 0.0 if self.method == CLOSED_FORM else np.nan)

@@ -67,6 +67,7 @@ def test_a_row_does_not_depend_on_the_others(kind):
 
 
 @every_model
+@pytest.mark.slow
 def test_memory_stays_flat_and_many_rows_need_little(kind):
     model, x = trained(kind), np.broadcast_to(X[0], (150_000, 3))
     predict = getattr(model, "predict_proba", model.predict)

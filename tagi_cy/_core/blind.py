@@ -23,8 +23,7 @@ LEAST_HELD, MOST_HELD = 64, 512  # rows
 SPARED = 32  # the network itself goes without one row in this many, at most
 FOLDS = 5
 KEYS = 2**32
-# The parameters' variances say where the error grows, but not well enough to take all of it.
-SHAPED, MOST_FACTOR = 0.5, 1e6
+MOST_FACTOR = 1e6
 
 
 class Split(NamedTuple):
@@ -66,8 +65,9 @@ def _posterior_mean(estimate: Array, std: Array) -> Array:
     return np.asarray(np.sum(weights * values, axis=0) / weights.sum(axis=0))
 
 
-def calibration(held: Array, ranks: Ranks) -> Array | None:
+def calibration(held: Array, shaped: float, ranks: Ranks) -> Array | None:
     """(2, Y): the factor on the published variance, and the lack of fit that is added to it.
+    The factor accounts for the `shaped` share of the error.
 
     `held` is (4, m, Y), for held-out rows: the squared residuals of whichever network was blind to
     them and of the network itself, the former's epistemic variance, and the noise variance. The
@@ -92,5 +92,5 @@ def calibration(held: Array, ranks: Ranks) -> Array | None:
         error = _posterior_mean(estimate, std)
     error *= unit * (1 + std * np.sqrt(total / m))
     # No variance is lowered: a propagated covariance could not follow that and stay positive.
-    factor = np.maximum(SHAPED * error / np.maximum(var, SHAPED * error / MOST_FACTOR), 1)
+    factor = np.maximum(shaped * error / np.maximum(var, error / MOST_FACTOR + 1e-300), 1)
     return np.array([factor, np.maximum(error - factor * var, 0)])

@@ -18,7 +18,7 @@ from tagi_cy._utils.types import Array
 
 TOLERANCE = 0.01
 MOST_POINTS = 2**23
-LEAST_POINTS, LEAST_VARIANCES = 2048, 64  # of a Python function, whose calls cost more than points
+LEAST_POINTS, LEAST_VARIANCES = 1024, 64  # of a Python function, whose calls cost more than points
 
 
 class Integral(NamedTuple):

@@ -79,11 +79,11 @@ def _from_1_to_2(kind: str, state: State) -> State:
     if kind == "Surrogate":
         settings, fitted = state["settings"] | {"output_bounds": None}, state["fitted"]
         return state | {"settings": settings, "fitted": fitted and _fitted_1_to_2(fitted)}
+    if kind in ("Network", "VariationalNetwork"):
+        state = state | {"calibrate": True, "calibration": None, "copies": []}
     if kind in SAMPLED:
         renamed = {"copies" if k == "planes" else k: v for k, v in state["parameters"].items()}
         return {"noise_share": None} | state | {"parameters": renamed}
-    if kind == "Network":
-        return state | {"calibrate": True, "calibration": None, "copies": []}
     return state
 
 

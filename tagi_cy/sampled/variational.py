@@ -5,8 +5,9 @@ from collections.abc import Iterable, Sequence
 from typing import Literal, Unpack, final
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, DTypeLike
 
+from tagi_cy._core.calibrated import CalibratedModel
 from tagi_cy._core.cubature import TOLERANCE, warn_if_missed
 from tagi_cy._core.model import Layerwise
 from tagi_cy._core.propagation import GaussianInputs, Propagator
@@ -29,34 +30,86 @@ def _plain(layers: Sequence[Layer]) -> list[Layer]:
     return result
 
 
+@functools.lru_cache(4)
+def _offsets(seed: int, first: int, count: int, width: int) -> Array:
+    """Standard normal numbers for those indices. Each hundred, which is what a prediction takes,
+    has exactly their mean and variance."""
+    blocks = range(first // SAMPLES, (first + count - 1) // SAMPLES + 1)
+    drawn = np.array(
+        [np.random.default_rng([seed, k]).normal(size=(SAMPLES, width)) for k in blocks]
+    )
+    drawn = (drawn - drawn.mean(axis=1, keepdims=True)) / drawn.std(axis=1, keepdims=True)
+    return np.asarray(drawn.reshape(-1, width)[first % SAMPLES :][:count])
+
+
 @final
-class VariationalNetwork(SampledNetwork):
+class VariationalNetwork(CalibratedModel, SampledNetwork):
     """Fixed weights, in layers that draw their outputs. Plain layers may stand between them.
 
     The loss takes the mean output of a step's `passes`. The Gaussian loss also counts their
     variance as part of the error's, which is what teaches the stds, so it defaults to 8 passes.
     Layers of learned std feed `epistemic_var`, and those of constant std `noise_var`.
+
+    With `calibrate`, a `fit` under the Gaussian loss measures the error on rows that are set aside.
+    What the layers' variance lacks of it is added to the outputs, as an offset for each index.
     """
 
+    _shared_settings = "loss", "learning_rate", "passes", "prior_weight"
+    _shaped_share = 0
     _usual_passes = 8
     _usual_prior_weight = WEAK_PRIOR
 
-    def __init__(self, layers: Iterable[Layer], **options: Unpack[Options]) -> None:
+    def __init__(
+        self, layers: Iterable[Layer], *, calibrate: bool = True, **options: Unpack[Options]
+    ) -> None:
         super().__init__(layers, Method(averages_passes=True), **options)
         stds = [layer.std for layer in walk(self._layers) if isinstance(layer, Variational)]
         if not stds:
             raise ValueError("A VariationalNetwork needs a layer such as VariationalLinear.")
         self._has_epistemic, self._has_noise = None in stds, any(stds)
+        self._start_calibration(calibrate)
 
     def _settings(self) -> State:
         return {}
+
+    def _calibrates(self) -> bool:
+        return self.calibrate and self.loss == "gaussian"
+
+    def _row_work(self) -> float:
+        return self._training()[1] * self._plan.work
+
+    def _noise_level(self) -> Array:
+        return np.asarray(self._levels[0])
+
+    def _uncalibrated(self, x: Array) -> tuple[Array, ...]:
+        bare = object.__new__(VariationalNetwork)
+        vars(bare).update(vars(self), _calibration=None)
+        p = bare.predict(x)
+        return tuple(a.reshape(-1, self.n_outputs) for a in (p.mean, p.epistemic_var, p.noise_var))
+
+    def _lack_of_fit(self) -> Array | None:
+        return None if self._calibration is None else self._calibration[1]
+
+    def _run(
+        self,
+        x: Array,
+        count: int,
+        first: int = 0,
+        twin: bool = False,
+        slopes: Array | None = None,
+        dtype: DTypeLike = np.float64,
+    ) -> Array:
+        values = super()._run(x, count, first, twin, slopes, dtype)
+        if (lack := self._lack_of_fit()) is not None:
+            values += _offsets(self.seed, first, count, len(lack))[:, None] * np.sqrt(lack)
+        return values
 
     def layerwise(self) -> Layerwise:
         return Layerwise(at_means(_plain(self._layers), self._shape, self._n_threads))
 
     def _layer_noise(self, rows: Array, values: Array, var: Array) -> Array:
         """With both kinds of layer, half the squared change when only the noise is drawn anew."""
-        if not (self._has_epistemic and self._has_noise):
+        if not self._has_noise or not (self._has_epistemic or self._calibration is not None):
             return var * self._has_noise
         change = self._run(rows, len(values), twin=True) - values
         return np.asarray(np.minimum(np.mean(change**2, axis=0) / 2, var))
@@ -82,6 +135,8 @@ class VariationalNetwork(SampledNetwork):
         inputs = self._gaussian(mean, cov, std)
         result = self._moments(inputs, covariance == "full", tolerance=tolerance)
         warn_if_missed(result.error, tolerance)
+        if (lack := self._lack_of_fit()) is not None:
+            result._add_variance(lack)
         return result
 
     def predict(
@@ -100,6 +155,8 @@ class VariationalNetwork(SampledNetwork):
             noise = whole.var * self._has_noise
             if self._has_epistemic and self._has_noise:
                 noise = (whole.var - self._moments(inputs, True, noisy=False).var).clip(0)
+            if (lack := self._lack_of_fit()) is not None:
+                whole._add_variance(lack)
             return whole.mean, whole.var, noise, *[whole.cov] * with_cov
 
         mean, var, noise, *cov = self._over_slabs(x, width * (width + self._n_inputs), moments)

@@ -11,9 +11,9 @@ from tagi_cy._core.cubature import covariance_root, integrate
 def test_each_replicates_points_are_a_net_of_normal_quantiles(every_instruction_set):
     seen = []
     integrate(lambda u: seen.append(u) or u, 30, 0.5, linear_control=False)
-    for replicate in ndtr(np.vstack(seen[1:])).reshape(128, 16, 30).swapaxes(0, 1):
-        assert np.all(np.sort(np.floor(128 * replicate), axis=0).T == np.arange(128))
-        assert len(np.unique(np.floor(replicate[:, :2] * [8, 16]), axis=0)) == 128
+    for replicate in ndtr(np.vstack(seen[1:])).reshape(64, 16, 30).swapaxes(0, 1):
+        assert np.all(np.arange(64) == np.sort(np.floor(64 * replicate), axis=0).T)
+        assert len(np.unique(np.floor(replicate[:, :2] * [8, 8]), axis=0)) == 64
 
 
 @pytest.mark.parametrize("linear_control", [False, True])

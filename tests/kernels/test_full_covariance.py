@@ -134,14 +134,15 @@ def test_diagonal_mode_matches_the_reference(activation, rule, n_outputs):
 
 
 @pytest.mark.parametrize("seed", range(40))
-def test_covariances_are_symmetric_and_positive_semi_definite(seed):
+@pytest.mark.parametrize("tolerance", [None, 0.1])
+def test_covariances_are_symmetric_and_positive_semi_definite(seed, tolerance):
     rng = np.random.default_rng(seed)
     activation, rule = ACTIVATIONS_AND_RULES[seed % len(ACTIVATIONS_AND_RULES)]
     widths = [int(rng.integers(1, 5)), *rng.integers(2, 80, rng.integers(2, 4)).tolist()]
     net = dense(widths, activation, rule=rule, seed=seed)
     cov = random_covariance(rng, widths[0], rng.integers(1, 4)) * 10 ** rng.uniform(-8, 5)
     mean = rng.normal(size=(8, widths[0])) * 10 ** rng.uniform(-1, 2)
-    moments = net.propagate(mean, cov, parameter_uncertainty=seed % 3 == 0)
+    moments = net.propagate(mean, cov, parameter_uncertainty=seed % 3 == 0, tolerance=tolerance)
     np.testing.assert_array_equal(moments.cov, moments.cov.transpose(0, 2, 1))
     eigenvalues = np.linalg.eigvalsh(moments.cov)
     assert np.all(eigenvalues[:, 0] >= -1e-12 * eigenvalues[:, -1])

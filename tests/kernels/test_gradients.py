@@ -107,10 +107,12 @@ def first_draws(net, x, count):
 def test_the_gaussian_loss_counts_the_spread_of_the_passes():
     net, (x, y) = small_sampled(tg.VariationalNetwork, passes=5, **STILL), toy_data(1)
 
+    weights = 1 + first_draws(net, x, 5).var(axis=0, ddof=1) / 0.03**2
+
     def loss():
         draws = first_draws(net, x, 5)
         var = 0.03**2 + draws.var(axis=0, ddof=1)
-        return np.sum((y - draws.mean(axis=0)) ** 2 / var + np.log(var)) / 2
+        return np.sum(weights * ((y - draws.mean(axis=0)) ** 2 / var + np.log(var))) / 2
 
     check(net, gradient(net, x, y, 0.03), loss)
 

@@ -106,8 +106,10 @@ def test_any_magnitude_gives_finite_numbers_or_an_error_and_spares_the_model(pow
         ]
         if hasattr(model, "propagate"):
             calls += [
-                lambda m: m.propagate(big, std=1).cov,
-                lambda m: m.propagate(x, std=abs(big)).cov,
+                lambda m: m.propagate(big, std=1, tolerance=None).cov,
+                lambda m: m.propagate(x, std=abs(big), tolerance=None).cov,
+                lambda m: m.propagate(big[:2], std=1, tolerance=0.1).cov,
+                lambda m: m.propagate(x[:2], std=abs(big[:2]), tolerance=0.1).cov,
             ]
         for call in calls:
             twin = copy.deepcopy(model)

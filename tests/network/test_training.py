@@ -48,6 +48,7 @@ def test_a_linear_layer_finds_least_squares():
 
 
 @pytest.mark.parametrize("noise_std", [1e-6, 0])
+@pytest.mark.slow
 def test_ten_thousand_sharp_updates_on_repeated_rows(noise_std, dtype):
     x, y = toy_data(16, noise=0)
     net = dense([3, 30, 2], dtype=dtype)
@@ -82,6 +83,7 @@ def test_each_output_learns_its_own_noise():
     np.testing.assert_allclose(np.sqrt(noise_var[0]), [0.1, 1.0], rtol=0.2)
 
 
+@pytest.mark.slow
 def test_known_noise_stays_with_its_row_under_shuffling():
     x, y = toy_data(2000, noise=0)
     std = np.where(np.arange(2000) % 2, 100, 0.05)

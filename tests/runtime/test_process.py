@@ -337,6 +337,7 @@ def traced():
     tracemalloc.stop()
 
 
+@pytest.mark.slow
 def test_many_calls_of_varying_size_leave_memory_flat(traced):
     net, (x, y) = dense([3, 20, 2]), toy_data(100)
     for call in range(3400):

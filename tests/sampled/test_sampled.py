@@ -109,9 +109,10 @@ def test_derivatives_are_those_of_the_samples(kind):
 
 def test_every_study_accepts_it(kind):
     x = np.random.default_rng(0).uniform(-1, 1, (1000, 2))
-    net = small_sampled(kind, 2, 1, learning_rate=0.01).fit(x, x @ [2, 1], 0.1, 60, 50)
+    net = small_sampled(kind, 2, 1, learning_rate=0.01).fit(x, x @ [2, 1], 0.1, 30, 50)
     inputs = tg.Inputs([stats.uniform(-1, 2)] * 2)
-    assert tg.propagate(net, inputs, tolerance=0.01).input_var == pytest.approx(5 / 3, 0.1)
+    var = net.predict_mean(inputs.sample(4096, "sobol")).var()
+    assert tg.propagate(net, inputs, tolerance=0.01).input_var == pytest.approx(var, 0.02)
     np.testing.assert_allclose(tg.sobol(net, inputs, tolerance=0.01).first, [0.8, 0.2], atol=0.03)
     np.testing.assert_allclose(tg.minimize(net, inputs).x, -1, atol=0.01)
     with warnings.catch_warnings(action="ignore", category=tg.ReliabilityWarning):

@@ -1,5 +1,7 @@
 """Variational layers: their draws, their two kinds of variance, and their moments."""
 
+import pickle
+
 import numpy as np
 import pytest
 from scipy import stats
@@ -169,3 +171,44 @@ def test_a_large_covariance_is_kept_only_on_request():
     with pytest.raises(MemoryError, match="full_cov=True"):
         _ = net.predict(x).cov
     assert_close(net.predict(x, full_cov=True).cov[7:8], net.predict(x[:1]).cov, 1e-12)
+
+
+def small(**options):
+    return small_sampled(tg.VariationalNetwork, **options)
+
+
+@pytest.mark.parametrize("n", [60, 2500])
+@pytest.mark.parametrize("noise_std", [0.01, None])
+def test_default_intervals_hold_and_are_not_far_too_wide(n, noise_std):
+    new_x, truth = toy_data(2000, noise=0, seed=99)
+    new_y = toy_data(2000, noise=0.01, seed=99)[1]
+    for seed in range(3):
+        net = small(seed=seed, learning_rate=0.01)
+        p = net.fit(*toy_data(n, noise=0.01, seed=seed), noise_std, 20_000 // n).predict(new_x)
+        assert np.mean(abs(new_y - p.mean) < 1.96 * p.std) >= 0.9
+        assert p.std.mean() < 2 * np.sqrt(np.mean((new_y - p.mean) ** 2))
+        if noise_std:
+            assert np.mean(abs(truth - p.mean) < 1.96 * np.sqrt(p.epistemic_var)) >= 0.85
+
+
+def test_every_result_has_the_lack_of_fit_and_the_mean_is_as_it_was():
+    x, y = toy_data(25, noise=0.3)
+    net, bare = (small(learning_rate=0.02, calibrate=c).fit(x, y, None, 300) for c in (True, False))
+    p, plain = net.predict(x[:3], None), bare.predict(x[:3], None)
+    lack = p.epistemic_var - plain.epistemic_var
+    assert lack.min() > plain.epistemic_var.mean()
+    assert_close(net.predict_mean(x), bare.predict_mean(x), 1e-12)
+    assert_close(net.sample(x[:3], 40_000).var(axis=0), p.epistemic_var, 0.03)
+    assert_close(net.draw(123)(x), net.sample(x, 124)[-1], 1e-12)
+    moved, still = (each.propagate(x[:3], std=0.1).cov for each in (net, bare))
+    assert_close(moved - still, lack[:, None] * np.eye(2), 1e-9)
+    np.testing.assert_array_equal(
+        pickle.loads(pickle.dumps(net)).predict(x).std, net.predict(x).std
+    )
+
+
+def test_rows_that_are_fitted_badly_keep_their_pull_under_tiny_noise():
+    x, y = (np.tile(a, (4, 1)) for a in toy_data(8))
+    for seed in range(6):
+        net = small(seed=seed, learning_rate=0.01, calibrate=False).fit(x, y, 1e-6, 300, 32)
+        assert np.std(net.predict_mean(x) - y) < 0.15 * y.std()

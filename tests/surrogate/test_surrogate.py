@@ -96,6 +96,7 @@ def test_draws_have_the_predicted_moments(posterior):
 
 
 @every_posterior
+@pytest.mark.slow
 def test_repeated_inputs_show_the_noise(posterior):
     x, y = (np.repeat(array, 10, axis=0) for array in runs(60))
     y = y + 8 * np.random.default_rng(1).normal(size=600)
@@ -112,6 +113,7 @@ def test_each_output_has_its_own_noise(posterior):
 
 
 @every_posterior
+@pytest.mark.slow
 def test_known_noise_stays_with_its_row(posterior):
     x, y = runs(600)
     std = np.where(np.arange(600) % 3, 0.5, 400)
@@ -202,6 +204,7 @@ def test_exact_runs_declared_so_are_calibrated_and_drawn_alike(posterior):
 
 
 @pytest.mark.parametrize("noise_std", [None, 0.05])
+@pytest.mark.slow
 def test_thousands_of_outputs_are_fitted_as_well_as_a_few(noise_std):
     x, y = toy_data(400, 3, 4000)
     few, many = (

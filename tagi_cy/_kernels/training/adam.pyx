@@ -147,7 +147,11 @@ cdef class Adam(Learner):
         self, Driver* driver, Table outputs, Table innovations, Py_ssize_t row, const double* mean,
         Tally* tallies,
     ) noexcept nogil:
-        """The Gaussian loss is (r²/v + log v)/2, with v the noise plus the replicas' variance."""
+        """The Gaussian loss is (r²/v + log v)/2, with v the noise plus the replicas' variance.
+
+        Its gradient is weighted by v/noise (the β-NLL of Seitzer and others, 2022, at β = 1).
+        Otherwise a row that is fitted badly gains variance, and so loses its pull on the mean.
+        """
         cdef Py_ssize_t j, k, replicas = self.replicas, used = self.drawn_together
         cdef double drawn[MOST_COPIES]
         cdef double noise, residual, v, inverse, centre, pull, spread_pull, part = 1.0 / replicas
@@ -172,9 +176,9 @@ cdef class Adam(Learner):
                 used += 1
             pull, spread_pull = residual * part, 0
             if self.loss == GAUSSIAN_LOSS:
-                pull *= inverse
+                pull /= noise
                 if replicas > 1:
-                    spread_pull = (residual * residual * inverse - 1) * inverse / (replicas - 1)
+                    spread_pull = (residual * residual * inverse - 1) / (noise * (replicas - 1))
             for k in range(replicas):
                 write(innovations, k, j, pull + spread_pull * (read(outputs, k, j) - centre))
 
