@@ -32,7 +32,7 @@ VARIANTS = {
 
 
 def authors_backprop(widths: tuple[int, ...], prior_std: float, seed: int) -> object:
-    """Their means start at zero, and their draws have log 2/√P of the prior's std, for P weights."""
+    """Their P weights start at zero, with log 2/√P of the prior's std."""
     layers = dense_layers(widths, tg.ReLU())
     for layer in layers[::2]:
         layer.weight_mean = layer.bias_mean = 0
