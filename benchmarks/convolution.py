@@ -3,7 +3,7 @@
 import functools
 
 import numpy as np
-from harness import Session, at_each_thread_count, median_time, print_header, print_row
+from harness import Session, at_each_thread_count, in_pytagi, median_time, print_header, print_row
 from sampled_speed import COLUMNS, epoch_times, print_comparison
 
 import tagi_cy as tg
@@ -49,14 +49,9 @@ def time_tagi(name: str, batch: int, seconds: float) -> float:
 
 
 def time_pytagi(name: str, batch: int, seconds: float) -> float:
-    from peers.cutagi import Peer, convolutional
-
-    peer, (x, y) = (
-        Peer(convolutional(INPUT_SHAPES[name], CONVOLUTIONS[name]), batch),
-        noise(name, batch),
-    )
+    model, (x, y) = ("convolutional", INPUT_SHAPES[name], CONVOLUTIONS[name]), noise(name, batch)
     x = x[:, :, :27, :27].copy() if name.startswith("mnist") else x
-    return median_time(lambda: peer.epoch(x, y, 0.5), seconds)
+    return in_pytagi("epoch_time", model, batch, seconds, x, y, 0.5)
 
 
 def main(session: Session) -> None:

@@ -3,7 +3,9 @@
 import json
 import multiprocessing
 import os
+import pickle
 import statistics
+import subprocess
 import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import ProcessPoolExecutor
@@ -58,6 +60,12 @@ def isolated(threads: int, function: Callable[..., Any], *args: Any) -> Any:
             return pool.submit(function, *args).result()
     finally:
         os.sched_setaffinity(0, CORES)
+
+
+def in_pytagi(function: str, *args: Any) -> Any:
+    """Call a function of peers/cutagi.py, in the interpreter that PYTAGI_PYTHON names."""
+    command = os.environ["PYTAGI_PYTHON"], "-P", Path(__file__).parent / "peers/cutagi.py"
+    return pickle.loads(subprocess.check_output(command, input=pickle.dumps((function, args))))
 
 
 def at_each_thread_count(function: Callable[..., Any], *args: Any) -> list[Any]:

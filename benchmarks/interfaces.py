@@ -143,13 +143,6 @@ def other_libraries(folder: Path) -> Cases:
         mlp = MLPRegressor(hidden_layer_sizes=wide(factor)[1:-1], max_iter=1)
         return functools.partial(tg.from_sklearn, mlp.fit(*data(20, wide(factor))))
 
-    def from_pytagi(factor: int) -> Call:
-        from peers.cutagi import dense as pytagi_dense
-
-        peer = pytagi_dense(wide(factor), "ReLU")
-        peer(np.zeros(61, np.float32))
-        return functools.partial(tg.from_pytagi, peer)
-
     def estimator(classifies: bool, factor: int) -> Call:
         x, y = data(3000 * factor)
         if classifies:
@@ -165,7 +158,6 @@ def other_libraries(folder: Path) -> Cases:
         "from_torch": lambda k: functools.partial(tg.from_torch, module(k)),
         "from_onnx": from_onnx,
         "from_sklearn": from_sklearn,
-        "from_pytagi": from_pytagi,
     }
     yield from ((f"{name}, 301 units", case) for name, case in cases.items())
     yield "TAGIRegressor, 3,000 rows", functools.partial(estimator, False)

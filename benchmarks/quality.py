@@ -5,7 +5,7 @@ import itertools
 from pathlib import Path
 
 import numpy as np
-from harness import Session, dense, isolated, name_of, print_header, print_row
+from harness import Session, dense, in_pytagi, isolated, name_of, print_header, print_row
 from uci import load_split
 
 EPOCHS = 20
@@ -21,17 +21,8 @@ def predict_ours(widths: tuple, batch: int, seed: int, *data: np.ndarray) -> np.
 def predict_pytagi(
     activation: str, widths: tuple, batch: int, seed: int, *data: np.ndarray
 ) -> np.ndarray:
-    from peers import cutagi
-
-    x, y, x_test = data
-    peer, rng = (
-        cutagi.Peer(cutagi.dense(widths, activation, seed), batch),
-        np.random.default_rng(seed),
-    )
-    for _ in range(EPOCHS):
-        order = rng.permutation(len(x))
-        peer.epoch(x[order], y[order, None], NOISE_STD)
-    return peer.predict(x_test)
+    model = widths, activation, seed
+    return np.array(in_pytagi("predictions", model, batch, EPOCHS, NOISE_STD, *data))
 
 
 def mean_rmse(predict: functools.partial, folder: Path, splits: int) -> float:

@@ -8,6 +8,7 @@ from harness import (
     Session,
     at_each_thread_count,
     dense,
+    in_pytagi,
     median_time,
     name_of,
     parameters,
@@ -67,12 +68,10 @@ def time_jax(widths: Widths, batch: int, seconds: float) -> float:
 
 def time_pytagi(widths: Widths, batch: int, seconds: float) -> float:
     """With its plain ReLU, which is faster than the mixture ReLU that matches our rule."""
-    from peers.cutagi import Peer
-    from peers.cutagi import dense as pytagi_dense
-
     x, y, steps = epoch_data(widths, batch, 3e8)
-    peer = Peer(pytagi_dense(widths, "ReLU"), batch)
-    return median_time(lambda: peer.epoch(x, y, NOISE_STD), seconds) / steps
+    return (
+        in_pytagi("epoch_time", ("dense", widths, "ReLU"), batch, seconds, x, y, NOISE_STD) / steps
+    )
 
 
 def measure(*args: object) -> list:

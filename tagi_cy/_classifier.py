@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Self, final
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
+lazy from scipy.optimize import minimize_scalar
 
 from tagi_cy._core.layered import LayeredModel
 from tagi_cy._core.model import Saved
@@ -183,8 +184,6 @@ class Classifier(Saved):
     def _best_temperature(self, rows: Array, codes: Indices) -> float:
         """The likeliest, with one error added to the held-out rows so that a few right answers
         do not make it certain."""
-        from scipy.optimize import minimize_scalar
-
         logits, smoothing = self._logits(self._outputs(rows)), 1 / (len(rows) + 2)
 
         def cost(log_temperature: float) -> float:

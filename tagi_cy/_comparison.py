@@ -82,7 +82,7 @@ class _Units(NamedTuple):
         inverse = np.divide(1, std, out=np.zeros(len(std)), where=std > 0)
         return np.asarray(self.cov * inverse * inverse[:, None])
 
-    def squared_errors(self, truth: "_Units") -> list[float]:
+    def squared_errors(self, truth: _Units) -> list[float]:
         var = np.diag(truth.cov)
         if not var.any():
             return [0, 0, np.nan]
@@ -90,7 +90,7 @@ class _Units(NamedTuple):
         weights = np.outer(share, share) - np.diag(share**2)
         misses = np.sum(weights * (self.correlations() - truth.correlations()) ** 2)
         return [
-            np.sum((self.mean - truth.mean) ** 2) / var.sum(),
+            float(np.sum((self.mean - truth.mean) ** 2) / var.sum()),
             np.sum((np.sqrt(np.diag(self.cov)) - np.sqrt(var)) ** 2) / var.sum(),
             misses / weights.sum() if weights.any() else np.nan,
         ]

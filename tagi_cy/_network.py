@@ -99,7 +99,7 @@ class Network(CalibratedModel):
     def _learners(self) -> list[Learner]:
         return [TagiUpdate(self._plan, self._noise)]
 
-    def _copy(self) -> "Network":
+    def _copy(self) -> Network:
         options: State = {"dtype": self._dtype, "seed": self.seed, "input_shape": self._shape}
         copy = Network(
             self._layers, heteroscedastic=self.heteroscedastic, calibrate=False, **options
@@ -200,7 +200,7 @@ class Network(CalibratedModel):
             result._add_variance((scales[0] - 1) * var + scales[1] * (var > 0))
         return result
 
-    def _stages(self) -> list["Network | None"]:
+    def _stages(self) -> list[Network | None]:
         """Each layer as a float64 network of its own; None for one that only changes the shape."""
         stages: list[Network | None] = []
         shape = self._shape

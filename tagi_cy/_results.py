@@ -109,7 +109,7 @@ class Moments:
     error is unknown.
     """
 
-    layers: tuple["Moments", ...] = ()
+    layers: tuple[Moments, ...] = ()
 
     def __init__(
         self,

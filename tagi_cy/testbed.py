@@ -31,7 +31,7 @@ def nngp_kernel(a: Array, b: Array) -> Array:
             r = r.clip(-1, 1)
             r = (np.sqrt(1 - r * r) + (np.pi - np.arccos(r)) * r) / np.pi
         result[rows] = r * scale / 4
-    return result
+    return np.asarray(result)
 
 
 @final

@@ -1,6 +1,10 @@
-"""pytagi, the Python interface of cuTAGI, on the CPU."""
+"""pytagi, the Python interface of cuTAGI, on the CPU. `harness.in_pytagi` runs this file."""
 
 import os
+import pickle
+import statistics
+import sys
+import time
 from itertools import pairwise
 
 import numpy as np
@@ -54,3 +58,27 @@ class Peer:
         """One output, in batches of the training size: a larger one can crash it."""
         batches = np.resize(np.arange(len(x)), (-(-len(x) // self.batch), self.batch))
         return np.concatenate([self.net(x[rows].ravel())[0] for rows in batches])[: len(x)]
+
+
+def epoch_time(model: tuple, batch: int, seconds: float, *data: object) -> float:
+    """The median, as `harness.median_time` takes it. `model` is a builder's name and arguments."""
+    peer, times = Peer(globals()[model[0]](*model[1:]), batch), []
+    while len(times) < 4 or sum(times[1:]) < seconds:
+        start = time.perf_counter()
+        peer.epoch(*data)
+        times.append(time.perf_counter() - start)
+    return statistics.median(times[1:])
+
+
+def predictions(model: tuple, batch: int, epochs: int, noise_std: float, *data: np.ndarray) -> list:
+    """`model` has the arguments of `dense`."""
+    (x, y, x_test), peer, rng = data, Peer(dense(*model), batch), np.random.default_rng(model[-1])
+    for _ in range(epochs):
+        order = rng.permutation(len(x))
+        peer.epoch(x[order], y[order, None], noise_std)
+    return peer.predict(x_test).tolist()
+
+
+if __name__ == "__main__":
+    name, arguments = pickle.load(sys.stdin.buffer)
+    pickle.dump(globals()[name](*arguments), sys.stdout.buffer)

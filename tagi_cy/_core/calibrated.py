@@ -91,7 +91,9 @@ class CalibratedModel(LayeredModel):
             return
         judges = self._copies or [self]
         with np.errstate(over="ignore", invalid="ignore"):
-            held = runs.ranks.together(lambda: np.hstack([*map(test, judges, settings.splits)]))
+            held = runs.ranks.together(
+                lambda: np.hstack([*map(test, judges, settings.splits, strict=True)])
+            )
             found = calibration(held, self._shaped_share, runs.ranks)
         if found is not None and not np.isfinite(found).all():
             raise FloatingPointError(OVERFLOW.format("float64"))

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+lazy from scipy.stats import qmc
 
 from tagi_cy._core.model import ReliabilityWarning
 from tagi_cy._kernels.inference import cubature as kernel
@@ -38,8 +39,6 @@ def checked_tolerance(tolerance: Any) -> float:
 def _direction_numbers(width: int, bits: int) -> NDArray[np.uint32]:
     """SciPy goes in Gray's order, so its point 2ᵏ⁺¹ − 1 is direction number k alone. Past its
     most coordinates they repeat, which their own scramblings leave unbiased."""
-    from scipy.stats import qmc
-
     engine = qmc.Sobol(min(width, qmc.Sobol.MAXDIM), scramble=False)
     numbers = np.zeros((bits, width), np.uint32)
     for k in range(bits):

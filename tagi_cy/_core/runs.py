@@ -21,7 +21,7 @@ class Columns:
     bounds: Array | None = None  # (2, X): the least and greatest value of each input
 
     @classmethod
-    def from_state(cls, state: State, n_inputs: int, n_outputs: int) -> "Columns":
+    def from_state(cls, state: State, n_inputs: int, n_outputs: int) -> Columns:
         inputs, outputs = (
             None if state[key] is None else tuple(map(str, state[key]))
             for key in ("input_names", "output_names")

@@ -22,7 +22,7 @@ def _numbers(path: Path) -> list[float]:
     """The numbers in a control file; none if it is absent or sets no limit."""
     try:
         return [value for word in path.read_text().split() if (value := float(word)) > 0]
-    except (OSError, ValueError):
+    except OSError, ValueError:
         return []
 
 

@@ -8,7 +8,7 @@ import socket
 import sys
 from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,7 +19,6 @@ from tagi_cy._runtime.threads import thread_count
 from tagi_cy._utils.extras import import_extra
 from tagi_cy._utils.types import Array
 
-T = TypeVar("T")
 MESSAGE = 2**24  # numbers that are summed at a time
 SHORT = 2**15  # numbers from all ranks, few enough for each rank to add them all
 
@@ -48,15 +47,15 @@ class Ranks:
             self.large = import_extra("mpi4py.util.pkl5", "mpi").Intracomm(comm)
             share_memory(Counter(n for names in self._on_this_host(memory_limits()) for n in names))
 
-    def _on_this_host(self, value: T) -> list[T]:
+    def _on_this_host[T](self, value: T) -> list[T]:
         host = socket.gethostname()
         return [other for name, other in self.gather((host, value)) if name == host]
 
-    def gather(self, value: T) -> list[T]:
+    def gather[T](self, value: T) -> list[T]:
         """Every rank's value."""
         return [value] if self.comm is None else list(self.comm.allgather(value))
 
-    def first(self, value: T) -> T:
+    def first[T](self, value: T) -> T:
         """Rank 0's value. Different processors round differently, and must not decide apart."""
         return value if self.comm is None else self.large.bcast(value if self.rank == 0 else None)
 
@@ -92,7 +91,7 @@ class Ranks:
         self.add_in_place(result.reshape(-1))
         return result
 
-    def together(self, work: Callable[[], T]) -> T:
+    def together[T](self, work: Callable[[], T]) -> T:
         """The work's result on this rank. If it fails on any rank, it raises on all."""
         if self.comm is None:
             return work()
@@ -112,7 +111,7 @@ class Ranks:
             if other != first:
                 raise ValueError(f"Ranks 0 and {rank} differ in {what}: {first} and {other}.")
 
-    def spread(
+    def spread[T](
         self, function: Callable[[Sequence[Any]], Sequence[T]], items: Sequence[Any]
     ) -> list[T]:
         """function(items), with each rank computing a contiguous part."""

@@ -7,7 +7,7 @@ import threading
 import weakref
 from collections.abc import Callable, Sequence
 from concurrent import futures
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,7 +17,6 @@ from tagi_cy._runtime.blas import serial_blas
 from tagi_cy._runtime.limits import usable_cores
 from tagi_cy._utils.types import Array
 
-T = TypeVar("T")
 MOST_THREADS = 1024
 EXECUTOR_SECONDS = 5  # for which its threads are kept for further calls
 
@@ -49,7 +48,7 @@ def thread_count(requested: int | None) -> int:
     return requested or min(serial_blas.openmp_threads(), usable_cores())
 
 
-def run_kernel(kernel: Callable[..., T], work: float, n_threads: int | None, *args: Any) -> T:
+def run_kernel[T](kernel: Callable[..., T], work: float, n_threads: int | None, *args: Any) -> T:
     """Call kernel(*args, threads). Work too small for threads or BLAS skips their set-up."""
     if work < parallel.threaded_work:
         return kernel(*args, 1)
@@ -81,7 +80,7 @@ def check_cancelled() -> None:
         raise futures.CancelledError
 
 
-def parallel_map(
+def parallel_map[T](
     function: Callable[[Any], T], items: Sequence[Any], n_threads: int | None
 ) -> list[T]:
     """For tasks that release the GIL, begun in their order by the caller and the executor. An

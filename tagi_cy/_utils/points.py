@@ -3,6 +3,8 @@
 from typing import Any
 
 import numpy as np
+lazy from scipy.special import ndtri
+lazy from scipy.stats import qmc
 
 from tagi_cy._utils.types import Array
 
@@ -18,14 +20,10 @@ def unit_points(engine: Any, n: int) -> Array:
 
 
 def normal_points(engine: Any, n: int) -> Array:
-    from scipy.special import ndtri
-
     return np.asarray(ndtri(unit_points(engine, n)))
 
 
 def sobol_engine(width: int, seed: Any) -> Any:
-    from scipy.stats import qmc
-
     return qmc.Sobol(width, seed=np.random.default_rng(seed))
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+lazy from scipy import stats
 
 import tagi_cy as tg
 from tagi_cy._core.model import Model
@@ -69,8 +70,6 @@ def _table(options: Namespace, path: Path, wanted: Sequence[str]) -> tuple[Table
 
 
 def _inputs(options: Namespace, study: Study) -> tg.Inputs:
-    from scipy import stats
-
     if options.inputs is not None:
         return read_inputs(options.inputs, study.input_names)
     if (bounds := study.model.bounds) is None:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+lazy from scipy import stats
 
 from tagi_cy._utils.validation import real_number
 from tagi_cy.cli.tables import find, key
@@ -16,8 +17,6 @@ MOST_BYTES = 2**24
 
 
 def _families() -> dict[str, tuple[tuple[str, ...], Callable[..., Any]]]:
-    from scipy import stats
-
     def lognormal(mean: float, std: float) -> Any:
         ratio = 1 + (std / mean) ** 2
         return stats.lognorm(math.copysign(math.log(ratio) ** 0.5, std), scale=mean / ratio**0.5)
@@ -34,8 +33,6 @@ def _families() -> dict[str, tuple[tuple[str, ...], Callable[..., Any]]]:
 
 
 def _marginal(entry: Any) -> Any:
-    from scipy import stats
-
     if not isinstance(entry, dict):
         return real_number(entry, "a fixed input", -1e308)
     name = str(entry.get("distribution", "")).strip().lower()

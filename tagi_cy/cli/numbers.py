@@ -75,7 +75,7 @@ def _column(table: Table, column: int, decimal: str, missing_advice: str | None)
         quick = cells.to_numpy().astype(float)
         if decimal == "point" and np.isfinite(quick).all() and "_" not in "".join(map(str, cells)):
             return np.asarray(quick)
-    except (ValueError, TypeError):
+    except ValueError, TypeError:
         pass
     values = []
     for line, cell in cells.items():

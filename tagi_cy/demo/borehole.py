@@ -1,6 +1,7 @@
 """The flow of water through a borehole between two aquifers (Harper and Gupta, 1983)."""
 
 import numpy as np
+lazy from scipy import stats
 
 from tagi_cy._utils.types import Array
 from tagi_cy.studies import Inputs
@@ -30,8 +31,6 @@ def flow(x: Array) -> Array:
 
 def table(n: int, seed: int) -> str:
     """A Latin hypercube of runs, as CSV."""
-    from scipy import stats
-
     x = Inputs([stats.uniform(low, high - low) for low, high in RANGES.values()]).sample(
         n, seed=seed
     )

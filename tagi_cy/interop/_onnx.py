@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+lazy from scipy.special import erf
 
 from tagi_cy import layers
 from tagi_cy._network import Network
@@ -41,8 +42,6 @@ def _probed(layer: layers.Activation, z: Array) -> Array:
 
 
 def _elementwise(kind: str) -> Callable[..., Array] | None:
-    from scipy.special import erf
-
     if kind in ("Sigmoid", "Softplus"):
         return lambda z: _probed(ACTIVATIONS[kind](), z)
     functions: dict[str, Any] = {"Add": np.add, "Mul": np.multiply, "Div": np.divide, "Erf": erf}
@@ -229,7 +228,7 @@ def from_onnx(path: str | os.PathLike[str]) -> Network:
     onnx = import_extra("onnx", "onnx")
     try:
         return _network(onnx, onnx.load(os.fspath(path), "protobuf"), path)
-    except (OSError, MemoryError, ValueError):
+    except OSError, MemoryError, ValueError:
         raise
     except Exception as error:  # damage can surface as any error of protobuf or of an operator
         raise ValueError(f"{path} is not an ONNX file, or is damaged ({error!r}).") from error

@@ -43,7 +43,7 @@ class Path:
     def shape(self) -> Shape:
         return shape_after(self.layers, self.start)
 
-    def with_scaling(self) -> "Path":
+    def with_scaling(self) -> Path:
         if self.pending is None:
             return self
         if len(self.shape) == 1:
@@ -53,12 +53,12 @@ class Path:
         layer.weight_mean, layer.bias_mean = self.pending
         return Path(self.start, (*self.layers, layer))
 
-    def then(self, layer: Layer) -> "Path":
+    def then(self, layer: Layer) -> Path:
         path = Path(self.start, (*self.with_scaling().layers, layer))
         shape_after(path.layers, path.start)
         return path
 
-    def dense(self, weights: Array, biases: Any) -> "Path":
+    def dense(self, weights: Array, biases: Any) -> Path:
         """`weights` is (out, in)."""
         if len(self.shape) > 1:
             raise UnsupportedError("a dense layer along one side of an image")
@@ -68,13 +68,13 @@ class Path:
         layer = _filled(Linear(weights.shape[1], len(weights)), weights, biases)
         return replace(self, pending=None).then(layer)
 
-    def conv(self, weights: Array, biases: Any, stride: Any, padding: Any) -> "Path":
+    def conv(self, weights: Array, biases: Any, stride: Any, padding: Any) -> Path:
         n_out, n_in, down, across = weights.shape
         return self.then(
             _filled(Conv2d(n_in, n_out, (down, across), stride, padding), weights, biases)
         )
 
-    def affine(self, scale: Any = 1.0, shift: Any = 0.0) -> "Path":
+    def affine(self, scale: Any = 1.0, shift: Any = 0.0) -> Path:
         """By channel. It is folded into a neighbouring layer where there is one."""
         scale, shift = (
             np.broadcast_to(np.ravel(a), self.shape[:1]).astype(float) for a in (scale, shift)
@@ -87,16 +87,16 @@ class Path:
         old_scale, old_shift = self.pending or (1, 0)
         return replace(self, pending=(old_scale * scale, old_shift * scale + shift))
 
-    def normalised(self, weight: Any, bias: Any, mean: Array, var: Array, epsilon: float) -> "Path":
+    def normalised(self, weight: Any, bias: Any, mean: Array, var: Array, epsilon: float) -> Path:
         scale = (1 if weight is None else weight) / np.sqrt(var + epsilon)
         return self.affine(scale, (0 if bias is None else bias) - mean * scale)
 
-    def averaged(self) -> "Path":
+    def averaged(self) -> Path:
         if len(self.shape) != 3:
             raise UnsupportedError("a mean over anything but an image's pixels")
         return self.then(AvgPool2d((self.shape[1], self.shape[2])))
 
-    def reshaped(self, shape: Sequence[int]) -> "Path":
+    def reshaped(self, shape: Sequence[int]) -> Path:
         """To that shape of one row, in which a side may be −1."""
         if tuple(shape) == self.shape:
             return self
@@ -104,7 +104,7 @@ class Path:
             raise UnsupportedError(f"reshaping {self.shape} to {tuple(shape)}")
         return self if len(self.shape) == 1 else self.then(Flatten())
 
-    def plus(self, other: "Path") -> "Path":
+    def plus(self, other: Path) -> Path:
         """What the two have in common, and then a residual block."""
         short, long = sorted((self.with_scaling().layers, other.with_scaling().layers), key=len)
         shared = next((k for k, layer in enumerate(short) if layer is not long[k]), len(short))

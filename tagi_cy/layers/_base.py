@@ -19,7 +19,7 @@ MAX_WIDTH = 2**26  # keeps every size that BLAS is given within its 32-bit integ
 class Binding(NamedTuple):
     """A layer's group of parameters is an operation's, from its output `first` on."""
 
-    layer: "Layer"
+    layer: Layer
     group: str
     operation: Operation
     name: str
@@ -37,7 +37,7 @@ class Builder:
     operations: list[Operation] = field(default_factory=list)
     bindings: list[Binding] = field(default_factory=list)
 
-    def add(self, operation: Operation, owner: "Layer | None" = None) -> int:
+    def add(self, operation: Operation, owner: Layer | None = None) -> int:
         """Returns the slot that the operation writes. The owner's groups have its names."""
         self.operations.append(operation)
         for name in operation.layout() if owner else ():
@@ -45,13 +45,13 @@ class Builder:
             self.bindings.append(Binding(owner, name, operation, name, 0))
         return len(self.operations)
 
-    def chain(self, layers: Sequence["Layer"], slot: int, shape: Shape) -> int:
+    def chain(self, layers: Sequence[Layer], slot: int, shape: Shape) -> int:
         for layer in layers:
             slot, shape = layer.emit(self, slot, shape), layer.output_shape(shape)
         return slot
 
 
-def shape_after(layers: Sequence["Layer"], shape: Shape, word: str = "Layer") -> Shape:
+def shape_after(layers: Sequence[Layer], shape: Shape, word: str = "Layer") -> Shape:
     """Raises an error that names the first layer that does not fit."""
     for index, layer in enumerate(layers):
         try:
@@ -63,7 +63,7 @@ def shape_after(layers: Sequence["Layer"], shape: Shape, word: str = "Layer") ->
     return shape
 
 
-def checked_layers(layers: Any) -> tuple["Layer", ...]:
+def checked_layers(layers: Any) -> tuple[Layer, ...]:
     given = tuple(layers)
     for index, layer in enumerate(given):
         if not isinstance(layer, Layer):
@@ -71,7 +71,7 @@ def checked_layers(layers: Any) -> tuple["Layer", ...]:
     return given
 
 
-def walk(layers: Sequence["Layer"]) -> Iterator["Layer"]:
+def walk(layers: Sequence[Layer]) -> Iterator[Layer]:
     """The layers, each followed by those inside it."""
     for layer in layers:
         yield layer
@@ -95,7 +95,7 @@ class Layer(ABC):
         """The constructor's arguments."""
         return {}
 
-    def children(self) -> tuple["Layer", ...]:
+    def children(self) -> tuple[Layer, ...]:
         return ()
 
     def input_shape(self) -> Shape | None:

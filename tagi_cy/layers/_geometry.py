@@ -38,7 +38,7 @@ class Window:
     padding: tuple[int, int]
 
     @classmethod
-    def of(cls, size: Pair, stride: Pair, padding: Pair) -> "Window":
+    def of(cls, size: Pair, stride: Pair, padding: Pair) -> Window:
         return cls(
             _pair(size, "kernel_size", 1), _pair(stride, "stride", 1), _pair(padding, "padding", 0)
         )
@@ -72,14 +72,14 @@ class Geometry:
     window: Window | None = None
 
     @classmethod
-    def dense(cls, n_inputs: int, n_outputs: int) -> "Geometry":
+    def dense(cls, n_inputs: int, n_outputs: int) -> Geometry:
         return cls(
             whole_number(n_inputs, "n_inputs", most=MAX_WIDTH),
             whole_number(n_outputs, "n_outputs", most=MAX_WIDTH),
         )
 
     @classmethod
-    def conv(cls, in_channels: int, out_channels: int, window: Window) -> "Geometry":
+    def conv(cls, in_channels: int, out_channels: int, window: Window) -> Geometry:
         return cls(
             whole_number(in_channels, "in_channels", most=MAX_WIDTH),
             whole_number(out_channels, "out_channels", most=MAX_WIDTH),

@@ -163,7 +163,9 @@ class SampledNetwork(LayeredModel):
 
         squares, spread = runs.ranks.total(runs.ranks.together(measure)) + 1e-300
         if old is not None:
-            earlier = max(STREAM_MEMORY - runs.ranks.total(len(rows)), 0) * self._levels.mean(0)
+            earlier = max(STREAM_MEMORY - int(runs.ranks.total(len(rows))), 0) * self._levels.mean(
+                0
+            )
             squares, spread = squares + earlier * old, spread + earlier * (1 - old)
         self._noise_share = squares / (squares + spread)
 

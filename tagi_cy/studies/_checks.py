@@ -35,7 +35,7 @@ class Study:
     judges: bool  # whether a poor model is worth a note
 
     @classmethod
-    def of(cls, model: Model, judge: bool = True) -> "Study":
+    def of(cls, model: Model, judge: bool = True) -> Study:
         if not isinstance(model, Model):
             raise TypeError(f"A study needs a tagi_cy model, not {type(model).__name__}.")
         study = cls(

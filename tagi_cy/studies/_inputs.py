@@ -1,4 +1,4 @@
-"""The inputs' joint distribution. scipy.stats is slow to import, so that waits until it is used."""
+"""The inputs' joint distribution."""
 
 import copy
 import numbers
@@ -7,6 +7,8 @@ from typing import Any, Literal, final
 
 import numpy as np
 from numpy.typing import ArrayLike
+lazy from scipy.special import ndtr, ndtri
+lazy from scipy.stats import qmc
 
 from tagi_cy._core.propagation import read_covariance
 from tagi_cy._utils import validation as check
@@ -44,8 +46,6 @@ class _Marginal:
             raise ValueError("A marginal must be one distribution with valid parameters.")
 
     def value(self, score: Array) -> Array:
-        from scipy.special import ndtr
-
         if self.affine:
             return self.affine[0] + self.affine[1] * score
         value = np.array(self.lower(ndtr(score.clip(-30, 4))), float)
@@ -54,13 +54,9 @@ class _Marginal:
         return value
 
     def quantile(self, level: Array) -> Array:
-        from scipy.special import ndtri
-
         return self.value(ndtri(level)) if self.affine else np.asarray(self.lower(level), float)
 
     def score(self, value: float) -> float:
-        from scipy.special import ndtri
-
         if self.affine:
             return (value - self.affine[0]) / (self.affine[1] or np.inf)
         return float(np.clip(ndtri(self.cdf(value)), -8, 8))
@@ -95,7 +91,7 @@ class Inputs:
     @classmethod
     def gaussian(
         cls, mean: ArrayLike, cov: ArrayLike, names: Sequence[str] | None = None
-    ) -> "Inputs":
+    ) -> Inputs:
         """A multivariate Gaussian, which may be singular. A series for `mean` gives the names."""
         labels = tuple(getattr(mean, "keys", tuple)() if names is None else names)
         given = labels if labels and all(isinstance(label, str) for label in labels) else None
@@ -135,8 +131,6 @@ class Inputs:
 
     def from_unit(self, levels: Array) -> Array:
         """The inputs (n, X) at independent uniform coordinates, between 0 and 1."""
-        from scipy.special import ndtri
-
         if self._factor is not None:
             return self.from_normal(ndtri(levels))
         columns = zip(self._marginals, levels.T, strict=True)
@@ -155,8 +149,6 @@ class Inputs:
         self, n: int, method: Literal["lhs", "sobol", "random"] = "lhs", *, seed: int = 0
     ) -> Array:
         """A design (n, X): a Latin hypercube, scrambled Sobol' points, or plain random ones."""
-        from scipy.stats import qmc
-
         check.one_of(method, "method", ("lhs", "sobol", "random"))
         n, rng = check.whole_number(n, "n"), np.random.default_rng(seed)
         if method == "random":
@@ -166,7 +158,7 @@ class Inputs:
         points = unit_points(sobol_engine(len(self), rng), 1 << (n - 1).bit_length())
         return self.from_unit(points[:n])
 
-    def in_order(self, names: Sequence[str]) -> "Inputs":
+    def in_order(self, names: Sequence[str]) -> Inputs:
         if missing := [name for name in names if name not in (self.names or ())]:
             raise ValueError(f"inputs lacks the column {', '.join(map(repr, missing))}.")
         order = [(self.names or ()).index(name) for name in names]
@@ -177,7 +169,7 @@ class Inputs:
             result._factor = square_root(self._factor[:, order].T @ self._factor[:, order])
         return result
 
-    def given(self, values: Mapping[int, float]) -> "Inputs":
+    def given(self, values: Mapping[int, float]) -> Inputs:
         """The distribution once the inputs at these positions are known."""
         result, known = copy.copy(self), list(values)
         result._marginals = [

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
+lazy from scipy.special import chdtri
 
 from tagi_cy._core.model import Model
 from tagi_cy._utils import validation as check
@@ -97,8 +98,6 @@ def infer_inputs(
     the epistemic variance is added to it. `fixed` maps inputs, by name or position, to known
     values.
     """
-    from scipy.special import chdtri
-
     study = Study.of(model)
     prior, n_outputs = study.match(prior), model.n_outputs
     prior = prior.given(

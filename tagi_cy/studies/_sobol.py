@@ -194,7 +194,7 @@ class Indices:
         averages = self._refine(
             _pick_and_freeze,
             chaos.averages() if chaos else None,
-            lambda averages: errors(averages).max() / tolerance,
+            lambda averages: float(errors(averages).max()) / tolerance,
             len(self._inputs) + 2,
         )
         self._both, self._errors = _indices(averages.mean(axis=0), self._centre), errors(averages)

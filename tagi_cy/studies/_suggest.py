@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Literal
 
 import numpy as np
+lazy from scipy.special import ndtr
 
 from tagi_cy._core.model import Model
 from tagi_cy._utils import validation as check
@@ -65,8 +66,6 @@ def suggest(
     "error", the default, lowers the error overall. "threshold", the default if one is given,
     settles which inputs pass it. "minimum" seeks the greatest expected improvement.
     """
-    from scipy.special import ndtr
-
     goal = goal or ("error" if threshold is None else "threshold")
     check.one_of(goal, "goal", ("error", "threshold", "minimum"))
     if (goal == "threshold") != (threshold is not None):

@@ -5,6 +5,7 @@ from statistics import NormalDist
 from typing import NamedTuple
 
 import numpy as np
+lazy from scipy.special import stdtrit
 
 from tagi_cy._utils.types import Array, State
 from tagi_cy.surrogate.data import TINY, Data, HeldOut
@@ -56,7 +57,7 @@ class Calibration:
         return vars(self) | {"shape": self.shape and self.shape.state()}
 
     @classmethod
-    def from_state(cls, state: State) -> "Calibration":
+    def from_state(cls, state: State) -> Calibration:
         shape = state["shape"] and NoiseShape.from_state(state["shape"])
         return cls(state["epistemic"], state["noise"], shape, state["flat"])
 
@@ -68,8 +69,6 @@ def _scale_total(squares: Array, var: Array, expected: float | None) -> Array:
     n, quantiles = len(var), np.quantile(np.sqrt(squares / var), LEVELS, axis=0, method="weibull")
     scale = np.mean(quantiles / NORMAL_QUANTILES, axis=0) ** 2
     if expected is None:
-        from scipy.special import stdtrit
-
         return np.asarray(
             scale * (stdtrit(max(n - 1, 2), 0.975) / NormalDist().inv_cdf(0.975)) ** 2
         )
@@ -121,7 +120,9 @@ def _replicate_noise(rows: Data, shape: Array) -> Array:
     squares = (rows.y - (sums / counts[:, None])[group]) ** 2
     repeats = (1 - 1 / counts[group]) @ (squares > TINY)
     enough = repeats >= max(10, len(group) / 5)
-    return np.where(enough, np.sum(squares / shape, axis=0) / np.maximum(repeats, 1), np.nan)
+    return np.asarray(
+        np.where(enough, np.sum(squares / shape, axis=0) / np.maximum(repeats, 1), np.nan)
+    )
 
 
 def calibrate(

@@ -54,7 +54,7 @@ class Rule:
 
     def _by_kind(self, values: Array) -> Array:
         sums = self._membership @ values.reshape(len(values), -1)
-        return sums.reshape(len(sums), *values.shape[1:])
+        return np.asarray(sums.reshape(len(sums), *values.shape[1:]))
 
     @functools.cached_property
     def _even(self) -> Array:
@@ -196,7 +196,7 @@ class Committee:
 
         return values
 
-    def updated(self, every: Data | None, new: Data, job: Job) -> "Committee":
+    def updated(self, every: Data | None, new: Data, job: Job) -> Committee:
         def update(seat: Seat) -> Seat:
             rows = every and every.columns(seat.outputs), new.columns(seat.outputs)
             return seat._replace(member=seat.member.updated(*rows, job))
@@ -220,7 +220,7 @@ class Committee:
         return {"seats": seats, "reach": self.reach, "disagreement": self.disagreement}
 
     @classmethod
-    def from_state(cls, state: State, settings: Settings) -> "Committee":
+    def from_state(cls, state: State, settings: Settings) -> Committee:
         (n_kinds, n_outputs), seats = state["reach"].shape, []
         for stored in state["seats"]:
             member = restore_member(stored["member"], settings)

@@ -10,6 +10,8 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
+lazy from scipy.linalg import cholesky, solve_triangular
+lazy from scipy.optimize import nnls
 
 from tagi_cy._utils.types import Array, Indices
 from tagi_cy.surrogate.calibration import Final
@@ -53,9 +55,6 @@ def stack_weights(errors: Array, var: Array) -> Array:
     With as many inputs as rows, some candidates fit them all by chance and predict no error. That
     must not discredit the honest ones, so their entries are bounded.
     """
-    from scipy.linalg import cholesky, solve_triangular
-    from scipy.optimize import nnls
-
     real = np.mean(errors**2, axis=1) + TINY
     prior = real**0.3 * (var + TINY) ** 0.7
     std = np.sqrt(np.minimum(prior * np.sum(1 / prior) / np.sum(1 / real), MOST_DISTRUST * real))
@@ -75,7 +74,7 @@ class Claims(NamedTuple):
     exponent: Array  # of the real mean squared error in the claimed one
 
     @classmethod
-    def of(cls, claimed: Array, squares: Array, folds: Indices) -> "Claims":
+    def of(cls, claimed: Array, squares: Array, folds: Indices) -> Claims:
         """A regression over the folds in logarithms."""
         parts = [folds == fold for fold in np.unique(folds)]
         x, y = (
@@ -155,7 +154,7 @@ class CrossFit:
                 table[:, k, self.kinds == entry.kind, entry.outputs] = array[:, kept].swapaxes(0, 1)
             part.report(1)
 
-        job.run(together(map(fill, self.entries, job.parts(len(self.entries)))))
+        job.run(together(map(fill, self.entries, job.parts(len(self.entries)), strict=True)))
         numbers = np.column_stack([rows + shards.own_part(len(data.x)).start, fold_numbers(folds)])
         places, fold = shards.stack(numbers[kept]).T
         held = HeldOut(*self.job.ranks.first(shards.stack(table)).transpose(1, 2, 0, 3))

@@ -47,7 +47,7 @@ class Design:
     coarse: bool  # whether it is a full grid of at most three levels an input
 
     @classmethod
-    def of(cls, x: Array, ranks: Ranks) -> "Design":
+    def of(cls, x: Array, ranks: Ranks) -> Design:
         x = ranks.stack(x[sample_rows(len(x), max(2048, 2**19 // x.shape[1]), ranks)])
         x = x[first_of_each(x)]
         factors: dict[bytes, Factor] = {}

@@ -21,7 +21,7 @@ class Encoder:
     floor: Array  # (X,)
 
     @classmethod
-    def choose(cls, x: Array, settings: Settings, ranks: Ranks) -> "Encoder":
+    def choose(cls, x: Array, settings: Settings, ranks: Ranks) -> Encoder:
         """The logarithm is for a positive column that spans decades, and that is a thousand times
         likelier to be spread evenly in it than without."""
         scaling, floor = (
@@ -58,7 +58,7 @@ class Encoder:
         """(n, 1, X), or what broadcasts to it."""
         if len(self.logged) == 0:
             return self.scaling.inverse
-        return (
+        return np.asarray(
             self.scaling.inverse / np.where(self.floor > 0, np.maximum(x, self.floor), 1)[:, None]
         )
 
@@ -71,6 +71,6 @@ class Encoder:
         return self.scaling.state() | {"floor": self.floor}
 
     @classmethod
-    def from_state(cls, state: State) -> "Encoder":
+    def from_state(cls, state: State) -> Encoder:
         scaling = Scaling.from_state(state)
         return cls(scaling, check.shaped(state["floor"], "floor", scaling.centre.shape))

@@ -171,7 +171,7 @@ class Fitted:
         }
 
     @classmethod
-    def from_state(cls, state: State, settings: Settings) -> "Fitted":
+    def from_state(cls, state: State, settings: Settings) -> Fitted:
         encoder, transform = (
             Encoder.from_state(state["encoder"]),
             Transform.from_state(state["transform"]),

@@ -34,7 +34,7 @@ def deal_folds(group: Indices, n_folds: int, rng: np.random.Generator) -> Folds:
         return [np.arange(0)]
     if group.max() == 0:
         group = np.arange(len(group))
-    n_groups = group.max() + 1
+    n_groups = int(group.max()) + 1
     fold = rng.permutation(n_groups)[group] % n_folds
     return [np.flatnonzero(fold == k) for k in range(min(n_folds, n_groups))]
 

@@ -56,9 +56,7 @@ class Gaps:
     variances: Array  # (columns + pairs, Y)
 
     @classmethod
-    def of(
-        cls, design: Design, excess: dict[int, Array], data: Data, ranks: Ranks
-    ) -> "Gaps | None":
+    def of(cls, design: Design, excess: dict[int, Array], data: Data, ranks: Ranks) -> Gaps | None:
         """`excess` has, by factor, how far holding out its levels raised the mean squared error.
         Factors that the budget left out are taken to be like the others."""
         columns, levels, variances = [], [], []
@@ -99,7 +97,7 @@ class Gaps:
         return vars(self).copy()
 
     @classmethod
-    def from_state(cls, state: State) -> "Gaps":
+    def from_state(cls, state: State) -> Gaps:
         inputs = np.arange(len(state["usual"]))
         checked: State = {key: inputs[state[key]] for key in ("columns", "pairs")}
         gaps = cls(**state | checked)

@@ -90,7 +90,7 @@ class LastLayer(Member):
 
     def _mean(self, x: Array, phi: Array) -> Array:
         mean = phi @ self.output.weights.T
-        return mean if self.trend is None else mean + self.trend(x)
+        return np.asarray(mean if self.trend is None else mean + self.trend(x))
 
     def mean(self, x: Array) -> Array:
         return self._mean(x, self.features(x))

@@ -95,7 +95,7 @@ class Member(ABC):
 
     @classmethod
     @abstractmethod
-    def from_state(cls, state: State, settings: Settings) -> "Member":
+    def from_state(cls, state: State, settings: Settings) -> Member:
         """The kernels trust the shapes, so every one is checked."""
 
 

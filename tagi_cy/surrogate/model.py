@@ -276,7 +276,7 @@ class Surrogate(SavedModel):
         return self._fitted.layerwise(self._settings.activation)
 
     def expected_q2(self) -> Array:
-        return np.atleast_1d(self.cross_validation.q2)
+        return np.asarray(np.atleast_1d(self.cross_validation.q2))
 
     def draw(self, seed: int) -> Callable[[ArrayLike], Array]:
         """One noise-free function from the posterior. Draws scatter about the mean of

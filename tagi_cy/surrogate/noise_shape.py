@@ -48,7 +48,7 @@ class NoiseShape:
         return vars(self) | {"network": self.network._state()}
 
     @classmethod
-    def from_state(cls, state: State) -> "NoiseShape":
+    def from_state(cls, state: State) -> NoiseShape:
         network = serial(Network._rebuilt(state["network"]))
         return cls(network, state["slopes"], state["means"], state["powers"])
 

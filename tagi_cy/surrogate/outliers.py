@@ -7,6 +7,7 @@ some of the surprise, or were already heading that way.
 from typing import NamedTuple
 
 import numpy as np
+lazy from scipy.optimize import linprog
 
 from tagi_cy._runtime.ranks import ALONE
 from tagi_cy._runtime.threads import check_cancelled, parallel_map
@@ -59,8 +60,6 @@ def _without(rows: Rows, out: np.ndarray, warps_output: bool, n_threads: int | N
 
 def _separable(x: Array, group: np.ndarray) -> bool:
     """Whether a hyperplane parts the group from the other runs."""
-    from scipy.optimize import linprog
-
     signed = np.column_stack([x, np.ones(len(x))]) * np.where(group, -1, 1)[:, None]
     free = np.zeros(signed.shape[1])
     return bool(linprog(free, signed, -np.ones(len(x)), bounds=(None, None)).success)

@@ -24,7 +24,7 @@ class Recipe:
     wide: bool  # whether one wide network serves all the outputs
 
     @classmethod
-    def choose(cls, n: int, n_inputs: int, n_outputs: int, settings: Settings) -> "Recipe":
+    def choose(cls, n: int, n_inputs: int, n_outputs: int, settings: Settings) -> Recipe:
         """No kind of member leaves as the rows or inputs grow, so there is no cliff. The small
         ones see a part of them, and the wide one joins to see them all."""
         posterior = settings.posterior

@@ -28,7 +28,7 @@ class Sums:
     square: Array  # (Y,)
     n: int
 
-    def __add__(self, other: "Sums") -> "Sums":
+    def __add__(self, other: Sums) -> Sums:
         return Sums(
             *(a + b for a, b in zip(vars(self).values(), vars(other).values(), strict=True))
         )
@@ -36,7 +36,7 @@ class Sums:
     @classmethod
     def of(
         cls, features: Callable[[Array], Array], size: int, data: Data, precision: Array, job: Job
-    ) -> "Sums":
+    ) -> Sums:
         """Of the rows of all ranks, for `size` features."""
 
         def add(slabs: list[slice]) -> Sums:
@@ -79,7 +79,9 @@ def pooled(precision: Array) -> Array:
 
 def each_output(rows: Array, matrices: Array) -> Array:
     """Each output's row (Y, H) times its matrix, of which there are 1 or Y."""
-    return rows @ matrices[0] if len(matrices) == 1 else (rows[:, None] @ matrices)[:, 0]
+    return np.asarray(
+        rows @ matrices[0] if len(matrices) == 1 else (rows[:, None] @ matrices)[:, 0]
+    )
 
 
 class Regression(NamedTuple):

@@ -42,7 +42,7 @@ class Scaling:
     scale: Array
 
     @classmethod
-    def of(cls, table: Array, ranks: Ranks) -> "Scaling":
+    def of(cls, table: Array, ranks: Ranks) -> Scaling:
         ends = [[table.min(axis=0), table.max(axis=0)]] if len(table) else []
         every = np.array([pair for part in ranks.gather(ends) for pair in part], float)
         low, high = every[:, 0].min(axis=0), every[:, 1].max(axis=0)
@@ -59,7 +59,7 @@ class Scaling:
     @classmethod
     def choose(
         cls, table: Array, given: tuple[Array, Array] | None, name: str, ranks: Ranks
-    ) -> "Scaling":
+    ) -> Scaling:
         if given is None:
             return cls.of(table, ranks)
         width = table.shape[1]
@@ -71,7 +71,7 @@ class Scaling:
         return {"centre": self.centre, "scale": self.scale}
 
     @classmethod
-    def from_state(cls, state: State) -> "Scaling":
+    def from_state(cls, state: State) -> Scaling:
         centre = np.array(state["centre"]).ravel()
         return cls(centre, np.array(check.shaped(state["scale"], "scale", centre.shape)))
 
@@ -93,9 +93,9 @@ class Scaling:
         """The columns that were constant, and are not in this table."""
         constant = np.flatnonzero(self.scale == 0)
         same = np.isclose(table[:, constant], self.centre[constant], rtol=1e-14, atol=0)
-        return constant[~same.all(axis=0)]
+        return np.asarray(constant[~same.all(axis=0)])
 
-    def with_columns(self, columns: Indices, other: "Scaling") -> "Scaling":
+    def with_columns(self, columns: Indices, other: Scaling) -> Scaling:
         centre, scale = self.centre.copy(), self.scale.copy()
         centre[columns], scale[columns] = other.centre, other.scale
         return Scaling(centre, scale)

@@ -8,9 +8,8 @@ on timing, so all ranks, and a resumed job, go through the same ones.
 import functools
 import itertools
 from collections.abc import Callable, Generator, Iterable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
-T = TypeVar("T")
 MOST_TOGETHER = 32  # trainers, each of which holds its own copies of the rows
 
 
@@ -21,17 +20,17 @@ class Task(NamedTuple):
     shared: bool
 
 
-Rounds = Generator[list[Task], list[Any], T]
+type Rounds[T] = Generator[list[Task], list[Any], T]
 
 
-def each(
+def each[T](
     function: Callable[[Any], T], items: Iterable[Any], shared: bool = False
 ) -> Rounds[list[T]]:
     """One round, with a task for each item."""
     return (yield [Task(functools.partial(function, item), shared) for item in items])
 
 
-def together(trainers: Iterable[Rounds[T]]) -> Rounds[list[T]]:
+def together[T](trainers: Iterable[Rounds[T]]) -> Rounds[list[T]]:
     """Their results, in their order."""
     waiting, results = enumerate(trainers), dict[int, T]()
     answered: list[tuple[tuple[int, Rounds[T]], Any]] = []

@@ -99,7 +99,7 @@ class Settings:
     output_bounds: list[list[Any]] | None
 
     @classmethod
-    def checked(cls, **given: Any) -> "Settings":
+    def checked(cls, **given: Any) -> Settings:
         """With plain Python values, so that they can be saved."""
         check.one_of(given["posterior"], "posterior", ("auto", "full", "last_layer", "diagonal"))
         checked_activation(given["activation"], "activation")

@@ -20,7 +20,7 @@ class Table:
     numbers: Indices  # counted through the ranks in order, and on through the updates
 
     @classmethod
-    def of(cls, runs: Runs, first: int = 0) -> "Table":
+    def of(cls, runs: Runs, first: int = 0) -> Table:
         """Views of the caller's arrays, unless rows were skipped."""
         y, first = runs.used(runs.y), first + runs.ranks.own_part(len(runs.x)).start
         std = (
@@ -29,17 +29,17 @@ class Table:
         numbers = np.arange(len(y)) if runs.rows is None else runs.rows
         return cls(runs.used(runs.x), y, std, first + numbers)
 
-    def __getitem__(self, rows: Indices) -> "Table":
+    def __getitem__(self, rows: Indices) -> Table:
         """A float64 copy."""
         std = None if self.noise_std is None else take(self.noise_std, rows)
         return Table(take(self.x, rows), take(self.y, rows), std, self.numbers[rows])
 
-    def joined(self, ranks: Ranks) -> "Table":
+    def joined(self, ranks: Ranks) -> Table:
         """The rows of all ranks."""
         std = None if self.noise_std is None else ranks.stack(self.noise_std)
         return Table(ranks.stack(self.x), ranks.stack(self.y), std, ranks.stack(self.numbers))
 
-    def followed_by(self, later: "Table") -> "Table":
+    def followed_by(self, later: Table) -> Table:
         pairs = zip(vars(self).values(), vars(later).values(), strict=True)
         parts: list[Any] = [None if a is None else np.concatenate([a, b]) for a, b in pairs]
         return Table(*parts)
@@ -48,7 +48,7 @@ class Table:
         return vars(self).copy()
 
     @classmethod
-    def from_state(cls, state: State, widths: tuple[int, int]) -> "Table":
+    def from_state(cls, state: State, widths: tuple[int, int]) -> Table:
         numbers, std = np.asarray(state["numbers"], np.int64).ravel(), state["noise_std"]
         x, y = (
             check.shaped(state[key], key, (len(numbers), n))

@@ -65,7 +65,7 @@ class Transform:
     @classmethod
     def fit(
         cls, y: Array, ends: Array, bounds: Array, given: tuple[Array, Array] | None, ranks: Ranks
-    ) -> "Transform":
+    ) -> Transform:
         transform = cls(Scaling.choose(y, given, "y_scaling", ranks), ends, bounds)
         if len(curved := np.flatnonzero(Link(ends).curved)) == 0:
             return transform
@@ -74,7 +74,7 @@ class Transform:
 
     @functools.cached_property
     def special(self) -> Indices:
-        return np.flatnonzero(np.isfinite([self.ends, self.bounds]).any(axis=(0, 1)))
+        return np.flatnonzero(np.isfinite(np.vstack([self.ends, self.bounds])).any(axis=0))
 
     @functools.cached_property
     def _link(self) -> Link:
@@ -144,7 +144,7 @@ class Transform:
         return self.scaling.state() | {"ends": self.ends, "bounds": self.bounds}
 
     @classmethod
-    def from_state(cls, state: State) -> "Transform":
+    def from_state(cls, state: State) -> Transform:
         scaling = Scaling.from_state(state)
         shape = 2, len(scaling.centre)
         return cls(scaling, *(check.shaped(state[key], key, shape) for key in ("ends", "bounds")))

@@ -59,7 +59,7 @@ class Trend:
         noise = data.noise / self.unit**2 if data.known and data.noise is not None else data.noise
         return replace(data, y=y, noise=noise)
 
-    def updated(self, data: Data, levels: Array, job: Job) -> "Trend":
+    def updated(self, data: Data, levels: Array, job: Job) -> Trend:
         sums = self.sums + _sums(data, levels, job)
         return replace(self, sums=sums, weights=regress(sums, data.known * levels, None)[0].weights)
 
@@ -67,7 +67,7 @@ class Trend:
         return {name: getattr(self, name) for name in ARRAYS} | {"sums": vars(self.sums)}
 
     @classmethod
-    def from_state(cls, state: State) -> "Trend":
+    def from_state(cls, state: State) -> Trend:
         return cls(Sums(**state["sums"]), *(state[name] for name in ARRAYS))
 
 
@@ -81,7 +81,7 @@ class TrendFit:
     levels: Array
 
     @classmethod
-    def of(cls, data: Data, levels: Array, job: Job) -> "TrendFit":
+    def of(cls, data: Data, levels: Array, job: Job) -> TrendFit:
         sums = _sums(data, levels, job)
         regression, noise = regress(sums, data.known * levels, None)
         # A new row's squared error, over the output's: the noise, and that of the weights.

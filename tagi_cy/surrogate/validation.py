@@ -24,7 +24,7 @@ def gaussian_scores(residuals: Array, var: Array) -> tuple[np.ndarray, Array]:
 def _q2(mse: Array, spread: Array) -> Array:
     """A constant y is either met exactly or not explained at all."""
     with np.errstate(over="ignore"):
-        return np.where(spread > 0, 1 - mse / np.where(spread > 0, spread, 1), mse == 0)
+        return np.where(spread > 0, 1 - mse / np.where(spread > 0, spread, 1), 1.0 * (mse == 0))
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Predicted:
     centre: Array  # (Y,), as is the next
     spread: Array
 
-    def with_rows(self, rows: Indices, mean: Array, std: Array) -> "Predicted":
+    def with_rows(self, rows: Indices, mean: Array, std: Array) -> Predicted:
         mean, std = np.vstack([self.mean, mean]), np.vstack([self.std, std])
         return replace(self, rows=np.append(self.rows, rows), mean=mean, std=std)
 
@@ -88,7 +88,7 @@ class Validation:
         scores: tuple[np.ndarray, Array],
         flat: bool,
         names: Names,
-    ) -> "Validation":
+    ) -> Validation:
         """From the predictions' means and stds, and what `gaussian_scores` gives."""
         mse, spread = np.mean((y - moments[0]) ** 2, axis=0), np.var(y - y[0], axis=0)
         figures = _q2(mse, spread), np.sqrt(mse), *(np.mean(each, axis=0) for each in scores)
@@ -97,12 +97,12 @@ class Validation:
         predicted = Predicted(len(y), np.arange(len(y)), *moments, centre, spread)
         return cls(q2, rmse, coverage, likelihood, len(y), names, predicted=predicted)
 
-    def at_rows(self, rows: Indices, n_given: int) -> "Validation":
+    def at_rows(self, rows: Indices, n_given: int) -> Validation:
         """With its runs at those places in a longer table."""
         assert self.predicted is not None
         return replace(self, predicted=replace(self.predicted, rows=rows, n_given=n_given))
 
-    def followed_by(self, later: "Validation") -> "Validation":
+    def followed_by(self, later: Validation) -> Validation:
         """The scores of both together. The later runs' row numbers already follow these."""
         old, new, n = self.predicted, later.predicted, self.n_rows + later.n_rows
         assert new is not None
@@ -163,7 +163,7 @@ class Validation:
         return state | {"predicted": self.predicted and vars(self.predicted)}
 
     @classmethod
-    def from_state(cls, state: State) -> "Validation":
+    def from_state(cls, state: State) -> Validation:
         rebuilt: State = {
             "names": state["names"] and tuple(state["names"]),
             "notes": tuple(map(str, state["notes"])),

@@ -99,7 +99,7 @@ def train_until_best(rows: Data, job: Job) -> tuple[Network, int]:
             continue
         squares = (network.predict(held.x).mean - held.y) ** 2 * precisions
         error = job.shards.first(np.log(job.shards.total(squares.sum(0)) / n_held + TINY).mean())
-        lowest = min(lowest, error)
+        lowest = min(lowest, float(error))
         if error < lowest + 1 / np.sqrt(n_held):
             best = copy.deepcopy(network), done
     return best

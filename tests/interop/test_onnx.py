@@ -85,6 +85,6 @@ def test_a_damaged_file_is_refused_or_works(tmp_path):
         try:
             net = tg.from_onnx(path)
             assert np.isfinite(net.predict(np.ones((1, net.n_inputs))).mean).all()
-        except (ValueError, FloatingPointError):
+        except ValueError, FloatingPointError:
             refused += 1
     assert 50 < refused < 400

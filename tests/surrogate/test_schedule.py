@@ -21,7 +21,7 @@ def doubling(start, n_rounds):
 def test_each_trainer_gets_its_own_results_however_long_it_runs(most, monkeypatch):
     monkeypatch.setattr(schedule, "MOST_TOGETHER", most)
     lengths = np.random.default_rng(0).integers(0, 5, 40).tolist()
-    results = data.Job(None, 0, 3).run(together(map(doubling, range(40), lengths)))
+    results = data.Job(None, 0, 3).run(together(map(doubling, range(40), lengths, strict=True)))
     assert results == [[k * 2**n] * (1 + k % 3) for k, n in enumerate(lengths)]
 
 
