@@ -4,9 +4,10 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
+lazy from scipy.special import ndtr
 
 from tagi_cy._io.checkpoint import Journal
 from tagi_cy._runtime.limits import empty_table
@@ -18,17 +19,17 @@ from tagi_cy.surrogate.folds import first_of_each
 from tagi_cy.surrogate.schedule import Rounds, Task
 from tagi_cy.surrogate.settings import Settings
 
-T = TypeVar("T")
 LEAST_NOISE = 1e-11  # variance
 TINY = 1e-14  # a variance below the rounding of the training data
+STEP = 1e-3  # of a central difference, at which its error and its rounding are both near 1e-7
 MOST_RESIDUALS = 2_000_000  # more add time to the calibration, and nothing else
 
 
 def take(table: Array, rows: Indices) -> Array:
-    result = empty_table(len(rows), table.shape[1])
+    result = empty_table(len(rows), size := math.prod(table.shape[1:]))
     for part in slabs(*result.shape):
-        result[part] = table[rows[part]]
-    return result
+        result[part] = table[rows[part]].reshape(-1, size)
+    return result.reshape(len(rows), *table.shape[1:])
 
 
 def some_of(rows: Indices, most: int, seed: int = 0) -> Indices:
@@ -43,17 +44,89 @@ def sample_rows(n: int, most: int, ranks: Ranks, seed: int = 0) -> Indices:
     return some_of(np.arange(n), math.ceil(most * n / ranks.total(n)), seed)
 
 
+class Slopes(NamedTuple):
+    """One output's derivatives, each at a run and along a direction."""
+
+    run: Indices
+    direction: Array  # (slopes, X)
+    value: Array
+    weight: float = 1  # as a row's
+
+    def at(self, kept: np.ndarray) -> Slopes:
+        return Slopes(self.run[kept], self.direction[kept], self.value[kept], self.weight)
+
+
 @dataclass(frozen=True)
 class Rows:
-    """One output's runs."""
+    """One output's runs. A member sees each slope as the difference between a pair of points."""
 
     x: Array
     y: Array
     weight: Array  # the inverse of each row's relative noise std
     level: float = 0  # the noise variance of a row of weight one, if it is known
+    slopes: Slopes | None = None
 
-    def __getitem__(self, chosen: np.ndarray | slice) -> "Rows":
-        return Rows(self.x[chosen], self.y[chosen], self.weight[chosen], self.level)
+    def __getitem__(self, chosen: np.ndarray) -> Rows:
+        slopes = self.slopes
+        if slopes is not None:
+            places = np.full(len(self.y), -1)
+            places[chosen] = np.arange(len(self.y[chosen]))
+            run = places[slopes.run]
+            slopes = slopes._replace(run=run).at(run >= 0)
+        return Rows(self.x[chosen], self.y[chosen], self.weight[chosen], self.level, slopes)
+
+    @property
+    def n_slopes(self) -> int:
+        return 0 if self.slopes is None else len(self.slopes.run)
+
+    def at_most(self, most: int, seed: int = 0) -> Rows:
+        """That many observations at random. If both are plenty, half are slopes."""
+        n_values = most - min(self.n_slopes, most // 2)
+        rows = self[some_of(np.arange(len(self.y)), n_values, seed)]
+        kept = some_of(np.arange(rows.n_slopes), most - len(rows.y), seed)
+        return replace(rows, slopes=rows.slopes and rows.slopes.at(kept))
+
+    def points(self, step: float = STEP) -> Array:
+        """The runs, and then for each slope the points that far ahead of its run and behind."""
+        if self.slopes is None:
+            return self.x
+        moves = step * self.slopes.direction[:, None] * [[1], [-1]]
+        pairs = self.x[self.slopes.run, None] + moves
+        return np.vstack([self.x, pairs.reshape(-1, self.x.shape[1])])
+
+    def features(self, of: Callable[[Array], Array], part: slice) -> Array:
+        """Those observations of each feature, where the slopes follow the values."""
+        n, (first, end, _) = len(self.y), part.indices(len(self.y) + self.n_slopes)
+        if self.slopes is None or end <= n:
+            return of(self.x[part])
+        own = slice(max(first - n, 0), end - n)
+        x, move = self.x[self.slopes.run[own]], STEP * self.slopes.direction[own]
+        slopes = (of(x + move) - of(x - move)) / (2 * STEP)
+        return np.vstack([of(self.x[first:]), slopes]) if first < n else slopes
+
+
+@dataclass(frozen=True)
+class Gradients:
+    """Each array is (n, Y, inputs): the first columns of x, which the user's inputs are."""
+
+    values: Array  # NaN where unknown
+    weights: Array  # (Y,): of a slope, beside a row of weight one
+    guide: Array | None = None  # how the last column of x, which is the output's guide, follows
+
+    def map(self, function: Callable[[Array], Array]) -> Gradients:
+        guide = None if self.guide is None else function(self.guide)
+        return Gradients(function(self.values), self.weights, guide)
+
+    def slopes(self, width: int, most: int, seed: int) -> Slopes | None:
+        """Of a single output, for x of that width."""
+        known = np.argwhere(~np.isnan(self.values[:, 0]))
+        run, column = known[some_of(np.arange(len(known)), most, seed)].T
+        direction = np.zeros((len(run), width))
+        direction[np.arange(len(run)), column] = 1
+        if self.guide is not None:
+            direction[:, -1] += self.guide[run, 0, column]
+        values, weight = self.values[run, 0, column], float(self.weights[0])
+        return Slopes(run, direction, values, weight) if len(run) else None
 
 
 @dataclass(frozen=True)
@@ -62,34 +135,42 @@ class Data:
     y: Array  # (n, Y)
     noise: Array | None  # (n, Y): the noise variances, or just their ratios
     known: bool  # whether they are the variances themselves
+    gradients: Gradients | None = None
 
-    def __getitem__(self, rows: Indices) -> "Data":
-        noise = None if self.noise is None else take(self.noise, rows)
-        return Data(take(self.x, rows), take(self.y, rows), noise, self.known)
+    def _map(self, function: Callable[[Array], Array]) -> Data:
+        noise = None if self.noise is None else function(self.noise)
+        gradients = self.gradients and self.gradients.map(function)
+        return Data(function(self.x), function(self.y), noise, self.known, gradients)
 
-    def joined(self, ranks: Ranks) -> "Data":
+    def __getitem__(self, rows: Indices) -> Data:
+        return self._map(lambda table: take(table, rows))
+
+    def joined(self, ranks: Ranks) -> Data:
         """The rows of all ranks."""
-        noise = None if self.noise is None else ranks.stack(self.noise)
-        return Data(ranks.stack(self.x), ranks.stack(self.y), noise, self.known)
+        return self._map(ranks.stack)
 
-    def columns(self, outputs: slice) -> "Data":
-        noise = None if self.noise is None else self.noise[:, outputs]
-        return Data(self.x, self.y[:, outputs], noise, self.known)
+    def columns(self, outputs: slice | Indices) -> Data:
+        noise, gradients = None if self.noise is None else self.noise[:, outputs], self.gradients
+        if gradients is not None:
+            gradients = gradients.map(lambda table: table[:, outputs])
+            gradients = replace(gradients, weights=gradients.weights[outputs])
+        return Data(self.x, self.y[:, outputs], noise, self.known, gradients)
 
     def sample(self, rows: Indices, most: int, seed: int, ranks: Ranks = ALONE) -> Rows:
-        """Of a single output: up to about `most` of these rows, from all ranks. An exact copy of a
-        run tells nothing new, and would pass for proof of no noise, so it is left out."""
+        """Of a single output: up to about `most` observations at these rows, from all ranks. An
+        exact copy of a run tells nothing new, and would pass for proof of no noise, so it is left
+        out."""
         part = self[rows[sample_rows(len(rows), most, ranks, seed)]].joined(ranks)
         part = part[first_of_each(np.hstack([part.x, part.y]))]
-        level = part.noise_levels()
+        level, (n, width) = part.noise_levels(), part.x.shape
         weight = np.sqrt(part.precisions(level)[:, 0])
-        return Rows(part.x, part.y[:, 0], weight, float(part.known * level[0]))
+        room = min(max(most - n, most // 2), MOST_RESIDUALS // width)
+        slopes = part.gradients.slopes(width, room, seed) if part.gradients else None
+        return Rows(part.x, part.y[:, 0], weight, float(part.known * level[0]), slopes)
 
     def probes(self, ranks: Ranks) -> Array:
         """Points that are spread like the runs: each input takes one of its own values, by a
         Gaussian copula with their correlations."""
-        from scipy.special import ndtr
-
         x = ranks.stack(self.x[sample_rows(len(self.x), 1000, ranks)])
         order = np.argsort(x, axis=0, kind="stable")
         scores = x - x.mean(axis=0)
@@ -105,7 +186,7 @@ class Data:
             return np.ones(self.y.shape[1])
         noise = ranks.stack(self.noise[:: 1 + int(ranks.total(self.noise.size)) // MOST_RESIDUALS])
         median = np.median(noise, axis=0)
-        return np.maximum(np.where(median > 0, median, noise.mean(axis=0)), LEAST_NOISE)
+        return np.asarray(np.maximum(np.where(median > 0, median, noise.mean(axis=0)), LEAST_NOISE))
 
     def precisions(self, levels: Array) -> Array:
         """The inverse relative noise variances, (n, Y), or (n, 1) if all outputs share them."""
@@ -129,16 +210,16 @@ class HeldOut:
     @classmethod
     def of(
         cls, mean: Array, var: Array, noise: Array | float, claimed: float | None = None
-    ) -> "HeldOut":
+    ) -> HeldOut:
         """Unless it is given, the claim is the variance at these very rows."""
         own = var.sum(axis=0) / max(len(var), 1) + noise + TINY if claimed is None else claimed
         return cls(mean, var, *(np.broadcast_to(a, mean.shape) for a in (noise, own)))
 
-    def map(self, function: Callable[[Array], Array]) -> "HeldOut":
+    def map(self, function: Callable[[Array], Array]) -> HeldOut:
         return HeldOut(*map(function, vars(self).values()))
 
     @classmethod
-    def merge(cls, parts: Sequence["HeldOut"], join: Callable[[list[Array]], Array]) -> "HeldOut":
+    def merge(cls, parts: Sequence[HeldOut], join: Callable[[list[Array]], Array]) -> HeldOut:
         arrays = zip(*(vars(part).values() for part in parts), strict=True)
         return cls(*(join(list(each)) for each in arrays))
 
@@ -176,7 +257,7 @@ class Job:
         by_place = dict(zip(dealt + own, results + on_threads(own), strict=True))
         return [by_place[k] for k in range(len(tasks))]
 
-    def run(self, rounds: Rounds[T]) -> T:
+    def run[T](self, rounds: Rounds[T]) -> T:
         results: Any = None
         while True:
             try:
@@ -186,7 +267,7 @@ class Job:
                 return result
             results = self._perform(tasks)
 
-    def parts(self, count: int) -> list["Job"]:
+    def parts(self, count: int) -> list[Job]:
         """For that many trainers that run together."""
         done = [0.0] * count
 
@@ -196,5 +277,5 @@ class Job:
 
         return [replace(self, report=functools.partial(report, k)) for k in range(count)]
 
-    def stage(self, index: int, count: float) -> "Job":
+    def stage(self, index: int, count: float) -> Job:
         return replace(self, report=lambda done: self.report((index + done) / count))

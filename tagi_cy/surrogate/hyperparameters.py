@@ -1,23 +1,25 @@
 """A Gaussian process's lengths, directions, warps and noise: their prior, and their mode.
 
-`_kernels/evidence.pyx` has the model. There every column is scaled to [0, 1].
+`_kernels/laplace/evidence.pyx` has the model. There every column is scaled to [0, 1].
 """
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 
-from tagi_cy._kernels.laplace.evidence import LEAST_NUGGET, Evidence
+from tagi_cy._kernels.laplace.evidence import LEAST_NUGGET, LEAST_SLOPE_NUGGET, NO_GUIDE, Evidence
 from tagi_cy._runtime.simd import kernel_table
 from tagi_cy._utils import validation as check
 from tagi_cy._utils.types import Array
-from tagi_cy.surrogate.data import Rows, some_of
+from tagi_cy.surrogate.data import Rows, Slopes
 
 STEPS = 60
 MOST_ROWS = 600
 TOLERANCE = 0.02  # in log evidence
+STEP = 0.01  # of a central difference of kernels, which loses twice the digits that features do
+WARP, NUGGET = -6, -5  # among the hyperparameters
 
 
 class Covariance(NamedTuple):
@@ -26,11 +28,12 @@ class Covariance(NamedTuple):
     warps: bool = True
     warps_output: bool = True  # too
     length: float = 0  # if positive, every input's, in units of its range
+    guided: bool = False  # whether the last input is a cheaper model's prediction of the output
 
 
 @functools.lru_cache(maxsize=8)
 def _prior(covariance: Covariance, n_inputs: int, known: bool) -> tuple[Array, Array]:
-    """The hyperparameters' centre, and the symmetric root of their covariance. The lengths share
+    """The hyperparameters' centre, and a root of their covariance. The lengths share
     a part of theirs, and so do the inputs' warps, which lean towards the logarithm's side."""
     d, warps = n_inputs, covariance.warps
     both, fixed = warps and covariance.warps_output, covariance.length
@@ -42,6 +45,8 @@ def _prior(covariance: Covariance, n_inputs: int, known: bool) -> tuple[Array, A
         (1, -9, 5, 0),  # log nugget
         (1, 1, 2.5, 0),  # log trend
         (1, 1, 3 * known, 0),  # log c, which only a known noise has
+        (1, -9, 5, 0),  # the slopes' log nugget
+        (1, 4, 3, 0) if covariance.guided else (1, NO_GUIDE, 0, 0),  # log guide
     ]
     centre = np.concatenate([np.full(count, float(middle)) for count, middle, *_ in blocks])
     root, first = np.zeros((len(centre), len(centre))), 0
@@ -49,6 +54,9 @@ def _prior(covariance: Covariance, n_inputs: int, known: bool) -> tuple[Array, A
         part = slice(first, first := first + count)
         extra = (np.sqrt(own**2 + count * shared**2) - own) / max(count, 1)
         root[part, part] = own * np.eye(count) + extra
+    if covariance.guided:  # it is warped nearly as the output is, and matters mostly linearly
+        centre[2 * d - 1], root[2 * d - 1] = centre[WARP], root[WARP] + 0.3 * root[2 * d - 1]
+        centre[d - 1] += 0.5
     return centre, root
 
 
@@ -64,8 +72,11 @@ class Hyperparameters:
     ceiling: float
     metric: Array  # (1 + rank, X)
     signal: float
-    nugget: float  # these two are relative to the signal
+    nugget: float  # these four are relative to the signal
+    slope_nugget: float
     trend: float
+    guide: float
+    guide_length: float  # its logarithm
     scatter: float  # the known noise variance of a row of weight one, in the output's units
     known: bool
     cost: float  # −log posterior, comparable between transforms of the same rows
@@ -83,9 +94,17 @@ class Hyperparameters:
         return np.asarray(1 + self.kappas[-1] * (y - self.origin[-1]))
 
     def latent(self, rows: Rows) -> tuple[Array, Array]:
-        """The warped outputs and their noise variances."""
-        scatter = self.scatter / (rows.weight * self._slopes(rows.y)) ** 2
-        return self._warped(rows.y, slice(-1, None)), self.signal * self.nugget + scatter
+        """The warped outputs, followed by their slopes, and the noise variances of both."""
+        steepness = self._slopes(rows.y)
+        values = self._warped(rows.y, slice(-1, None))
+        if rows.slopes is not None:
+            values = np.append(values, rows.slopes.value / steepness[rows.slopes.run])
+        noise = self.signal * self.nugget + self.scatter / (rows.weight * steepness) ** 2
+        return values, np.append(noise, np.full(rows.n_slopes, self.signal * self.slope_nugget))
+
+    def slope_noise(self, rows: Rows) -> float:
+        """The mean noise variance of a slope."""
+        return self.signal * self.slope_nugget * float(np.mean(self._slopes(rows.y) ** 2))
 
     def noise(self, rows: Rows) -> float:
         """The mean noise variance of a row of weight one."""
@@ -99,8 +118,9 @@ class Hyperparameters:
 
     def prior_std(self, n_centres: int) -> Array:
         """Of the weights of the kernels, the trend and a constant that is all but free."""
-        shares = [1] * n_centres + [self.trend] * self.metric.shape[1] + [1e4]
-        return np.asarray(np.sqrt(self.signal * np.array(shares)))
+        shares = np.array([1] * n_centres + [self.trend] * self.metric.shape[1] + [1e4], float)
+        shares[-2:] += self.guide * np.exp([2 * self.guide_length, 0])
+        return np.asarray(np.sqrt(self.signal * shares))
 
 
 def _first_directions(unit: Array, rank: int) -> Array:
@@ -116,15 +136,19 @@ def _first_directions(unit: Array, rank: int) -> Array:
 
 
 class _Search:
-    """The evidence of a sample of the rows, whose cost is cubic in their number."""
+    """The evidence of a sample of the observations, whose cost is cubic in their number."""
 
-    def __init__(
-        self, covariance: Covariance, unit: Array, noise: Array, known: bool, most: int
-    ) -> None:
-        some, table = some_of(np.arange(len(unit)), most), kernel_table(check.FLOATS[0])
-        self.unit, self.prior = unit[some], _prior(covariance, unit.shape[1] - 1, known)
-        order, rank = covariance[:2]
-        self.evidence = Evidence(table, order, rank, self.unit, noise[some], known, *self.prior)
+    def __init__(self, covariance: Covariance, rows: Rows, most: int) -> None:
+        """The rows are scaled to the unit range."""
+        rows, table, known = rows.at_most(most), kernel_table(check.FLOATS[0]), rows.level > 0
+        run, _, slopes, _ = rows.slopes or Slopes(np.arange(0), rows.x[:0], rows.y[:0])
+        points = np.column_stack([rows.points(STEP), np.append(rows.y, rows.y[run].repeat(2))])
+        self.unit, self.prior = points[: len(rows.y)], _prior(covariance, rows.x.shape[1], known)
+        self.size, (order, rank) = len(rows.y) + len(slopes), covariance[:2]
+        noise = rows.level / rows.weight**2
+        self.evidence = Evidence(
+            table, order, rank, points, noise, known, *self.prior, slopes, 0.5 / STEP
+        )
         self.cost = np.inf
         self.mode: Array = np.zeros(len(self.prior[0]))
 
@@ -140,26 +164,24 @@ class _Search:
 
     @property
     def seems_noisy(self) -> bool:
-        return bool(self.variance * np.exp(self.values[-3]) > 0.005 * self.unit[:, -1].var())
+        return bool(self.variance * np.exp(self.values[NUGGET]) > 0.005 * self.unit[:, -1].var())
 
 
-def _search(
-    covariance: Covariance, unit: Array, noise: Array, known: bool, most_rows: int
-) -> _Search:
-    d = unit.shape[1] - 1
-    search = _Search(covariance, unit, noise, known, int(np.clip(16 * d, 200, most_rows)))
+def _search(covariance: Covariance, rows: Rows, most_rows: int) -> _Search:
+    d, size = rows.x.shape[1], len(rows.y) + rows.n_slopes
+    search = _Search(covariance, rows, int(np.clip(16 * d, 200, most_rows)))
     start, root = search.mode.copy(), search.prior[1]
     directions = _first_directions(search.unit, covariance.rank)
-    start[2 * d : -4] = directions.ravel() / root.diagonal()[2 * d : -4]
+    start[2 * d : WARP] = directions.ravel() / root.diagonal()[2 * d : WARP]
     search.descend(start, STEPS)
     # From long lengths, whatever wiggles can be taken for noise. So short ones are tried too, if
     # there seems to be noise, or so few rows that it costs little.
-    if not covariance.length and (len(unit) <= 100 or search.seems_noisy):
+    if not covariance.length and (size <= 100 or search.seems_noisy):
         start[:d] = -1.5 / root[:d, :d].sum(axis=1)
         search.descend(start, STEPS)
     # Real noise takes more rows to see through.
-    if (known or search.seems_noisy) and len(search.unit) < min(len(unit), most_rows):
-        first, search = search, _Search(covariance, unit, noise, known, most_rows)
+    if (rows.level > 0 or search.seems_noisy) and search.size < min(size, most_rows):
+        first, search = search, _Search(covariance, rows, most_rows)
         search.descend(first.mode, STEPS // 2)
         search = search if np.isfinite(search.cost) else first
     return search
@@ -170,28 +192,36 @@ def learn(
 ) -> Hyperparameters:
     """The posterior's mode, by a search from the prior's centre, or a few steps from an earlier
     `mode`. Rows are weighed only by a known noise: the output's warp stands for a learned shape."""
-    table, (d, rank) = np.column_stack([rows.x, rows.y]), (rows.x.shape[1], covariance.rank)
-    low, span = table.min(axis=0), np.ptp(table, axis=0)
+    points, (d, rank) = rows.points(STEP), (rows.x.shape[1], covariance.rank)
+    low = np.append(points.min(axis=0), rows.y.min())
+    span = np.append(np.ptp(points, axis=0), np.ptp(rows.y))
     span[span == 0] = 1
-    unit, known = (table - low) / span, rows.level > 0
-    level = rows.level / span[-1] ** 2
-    problem, search = (covariance, unit, level / rows.weight**2, known, most_rows), None
+    level, slopes = rows.level / span[-1] ** 2, rows.slopes
+    if slopes is not None:
+        slopes = slopes._replace(
+            direction=slopes.direction / span[:-1], value=slopes.value / span[-1]
+        )
+    x, y = (rows.x - low[:-1]) / span[:-1], (rows.y - low[-1]) / span[-1]
+    problem, search = (
+        (covariance, replace(rows, x=x, y=y, level=level, slopes=slopes), most_rows),
+        None,
+    )
     if start is not None:
         (search := _Search(*problem)).descend(start, STEPS // 8)
     if search is None or not np.isfinite(search.cost):
         search = _search(*problem)
     q = search.values
-    p = np.append(q[d : 2 * d], q[-4])
+    p = np.append(q[d : 2 * d], q[WARP])
     p[abs(p) < 1e-6] = 1e-6
     kappas = np.sign(p) * np.expm1(abs(p)) / span
     units = p / kappas  # of a warp log(1 + κ x)/κ, in which the unit range is one
-    metric = np.vstack([np.exp(-q[:d]), q[2 * d : -4].reshape(d, rank).T]) / units[:-1]
-    nugget, trend, c = np.exp(q[-3:])
+    metric = np.vstack([np.exp(-q[:d]), q[2 * d : WARP].reshape(d, rank).T]) / units[:-1]
+    nugget, trend, c, slope_nugget, guide = np.exp(q[NUGGET:]).tolist()
     return Hyperparameters(
         *(covariance, search.mode, low + span * (p < 0), kappas),
         *(float(abs(p[-1]) + np.log(2)), np.ascontiguousarray(metric)),
         float(search.variance * units[-1] ** 2),
-        *(float(nugget + LEAST_NUGGET), float(trend)),
-        *(float(search.variance * c * level * span[-1] ** 2), known),
-        search.cost + len(search.unit) * float(np.log(span[-1])),
+        *(nugget + LEAST_NUGGET, slope_nugget + LEAST_SLOPE_NUGGET, trend, guide, float(q[d - 1])),
+        *(float(search.variance * c * level * span[-1] ** 2), rows.level > 0),
+        search.cost + search.size * float(np.log(span[-1])),
     )

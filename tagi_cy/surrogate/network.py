@@ -19,7 +19,7 @@ from tagi_cy._runtime.threads import check_cancelled
 from tagi_cy._utils import validation as check
 from tagi_cy._utils.types import Array, State
 from tagi_cy.layers import Activation
-from tagi_cy.surrogate.data import LEAST_NOISE, TINY, Data, Job, Rows
+from tagi_cy.surrogate.data import LEAST_NOISE, STEP, TINY, Data, Job, Rows
 from tagi_cy.surrogate.layerwise import between, fixed_network
 from tagi_cy.surrogate.linear_posterior import condition_weights
 from tagi_cy.surrogate.member import Description, Function, Layered, Member, Stack
@@ -116,7 +116,7 @@ class SmallNetwork(Member):
     @classmethod
     def start(
         cls, architecture: Architecture, rows: Rows, prior_scale: float, rng: np.random.Generator
-    ) -> "SmallNetwork":
+    ) -> SmallNetwork:
         """A draw from the prior, with a nearly flat output and no warp. Its noise is a part of
         what a linear fit leaves: enough to start smooth, and too little for the data to pass for
         pure noise."""
@@ -137,8 +137,12 @@ class SmallNetwork(Member):
     def improved(self, rows: Rows, steps: int, learns_prior: bool) -> Self:
         """After more steps. Every third also re-estimates the noise and the prior, unless
         there is no `least_noise`."""
-        y, least_noise = (rows.y - self.shift) / self.scale, self.least_noise
-        solver = GaussNewton(self.architecture.kernel(CEILING), rows.x, y, rows.weight)
+        y, weight, least_noise = rows.y - self.shift, rows.weight, self.least_noise
+        if rows.slopes is not None:
+            y = np.append(y, 2 * STEP * rows.slopes.value)
+            weight = np.append(weight, np.full(2 * rows.n_slopes, rows.slopes.weight / (2 * STEP)))
+        kernel = self.architecture.kernel(CEILING)
+        solver = GaussNewton(kernel, rows.points(), y / self.scale, weight)
         theta, std, damping = self.theta.copy(), self.prior_std, self.damping
         noise = max(self.noise, least_noise or 0)
         for step in range(1, steps + 1):
@@ -153,7 +157,7 @@ class SmallNetwork(Member):
             else:
                 # MacKay's update: the misfit over the rows that no parameter has used up. The
                 # features adapt too, so each counts a quarter more, or noise would be fitted.
-                free = max(len(rows.y) - 1.25 * gamma.sum(), 0.02 * len(rows.y))
+                free = max(len(y) - 1.25 * gamma.sum(), 0.02 * len(y))
                 estimate = solver.misfit / free
                 if learns_prior:
                     std = self._learned_prior(theta, std, gamma.clip(1e-12, 1), noise)
@@ -186,9 +190,10 @@ class SmallNetwork(Member):
 
     def with_covariance(self, rows: Rows) -> Self:
         """(I + JᵀJ/σ²)⁻¹."""
+        more = np.full(rows.n_slopes, rows.slopes.weight if rows.slopes else 0)
         _, factor = condition_weights(
-            lambda part: (self.by_parameters(rows.x[part]), np.zeros(1)),
-            rows.weight / (self.scale * self.noise**0.5),
+            lambda part: (rows.features(self.by_parameters, part), np.zeros(1)),
+            np.append(rows.weight, more) / (self.scale * self.noise**0.5),
             len(self.theta),
         )
         return replace(self, factor=factor)
@@ -285,7 +290,7 @@ class SmallNetwork(Member):
         return fields | {"architecture": [list(self.architecture.widths), self.architecture.warps]}
 
     @classmethod
-    def from_state(cls, state: State, settings: Settings) -> "SmallNetwork":
+    def from_state(cls, state: State, settings: Settings) -> SmallNetwork:
         widths, warps = tuple(state["architecture"][0]), bool(state["architecture"][1])
         if len(widths) < 3 or widths[-1] != 1:
             raise ValueError("a member's layers do not fit the data")

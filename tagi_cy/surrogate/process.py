@@ -38,17 +38,21 @@ def squared_distances(a: Array, b: Array) -> Array:
     return np.asarray(np.maximum(squares, 0))
 
 
-def _between_runs(w: Array, rng: np.random.Generator) -> tuple[Array, float]:
+def _between_runs(w: Array, n_slopes: int, rng: np.random.Generator) -> tuple[Array, float]:
     """Points that are each part of the way from a run to one of its five nearest, and the usual
-    distance between neighbours."""
+    distance between neighbours. Those for slopes are scattered, to span every direction."""
     if len(w) == 1:
         return w + 1, 1.0
-    squares, count = squared_distances(w, w), min(int(CENTRES_A_RUN * len(w)), MOST_CENTRES)
+    squares = squared_distances(w, w)
+    count = min(int(CENTRES_A_RUN * (len(w) + n_slopes)), MOST_CENTRES)
     np.fill_diagonal(squares, np.inf)
     start, choices = np.resize(rng.permutation(len(w)), count), min(5, len(w) - 1)
     nearest = np.sort(np.argpartition(squares, choices - 1, axis=1)[:, :choices], axis=1)
     end = nearest[start, rng.integers(choices, size=count)]
     points = w[start] + rng.uniform(0.2, 0.8, (count, 1)) * (w[end] - w[start])
+    if n_slopes:
+        moves = w[rng.integers(len(w), size=count)] - w[rng.integers(len(w), size=count)]
+        points = w[start] + 0.3 * (points - w[start]) + 0.2 * moves
     return points, float(np.sqrt(np.mean(squares.min(axis=1)))) + 1e-9
 
 
@@ -76,14 +80,15 @@ class Process(Member):
     @classmethod
     def conditioned(
         cls, found: Hyperparameters, rows: Rows, seed: int, n_threads: int | None = 1
-    ) -> "Process":
+    ) -> Process:
         order, w = found.covariance.order, found.coordinates(rows.x)
         distinct = first_of_each(rows.x)
         points, spacing = _between_runs(
-            w[some_of(distinct, MOST_CENTRES, seed)], np.random.default_rng(seed)
+            w[some_of(distinct, MOST_CENTRES, seed)], rows.n_slopes, np.random.default_rng(seed)
         )
         # A kernel that the others explain to well within the noise adds nothing.
-        tolerance = max(0.01 * found.nugget, 0.1 * LEAST_NUGGET)
+        nugget = min(found.nugget, found.slope_nugget) if rows.slopes else found.nugget
+        tolerance = max(0.01 * nugget, 0.1 * LEAST_NUGGET)
         table = kernel_table(check.FLOATS[0])
         centres, root = independent_centres(table, order, points, tolerance)
         (latent, noise), whitening = found.latent(rows), inverse_factor(root)
@@ -100,9 +105,13 @@ class Process(Member):
             ),
             *(np.zeros(len(std)), found.signal, found.misfit, spacing, whitening),
         )
-        middle = latent.mean()
+        middle = latent[: len(rows.y)].mean()
+        latent[: len(rows.y)] -= middle
         mean, factor = condition_weights(
-            lambda part: (process._features(rows.x[part])[0] * std, latent[part] - middle),
+            lambda part: (
+                rows.features(lambda x: process._features(x)[0], part) * std,
+                latent[part],
+            ),
             noise**-0.5,
             len(std),
             n_threads,
@@ -206,7 +215,7 @@ class Process(Member):
     def without_variance(self) -> Self:
         return replace(self, whitening=None, factor=None)
 
-    def updated(self, every: Data | None, new: Data, job: Job) -> "Process":
+    def updated(self, every: Data | None, new: Data, job: Job) -> Process:
         if every is None:
             return self
         rows = every.sample(np.arange(len(every.x)), MOST_ROWS, job.seed)
@@ -237,7 +246,7 @@ class Process(Member):
         return fields | {"covariance": list(self.covariance)}
 
     @classmethod
-    def from_state(cls, state: State, settings: Settings) -> "Process":
+    def from_state(cls, state: State, settings: Settings) -> Process:
         (rows, n_inputs), count = state["metric"].shape, len(state["centres"])
         covariance = Covariance(*state["covariance"])
         if covariance[:2] not in ((0, rows - 1), (2, rows - 1), (3, rows - 1)) or 0 in (
@@ -248,7 +257,7 @@ class Process(Member):
             raise ValueError("a Gaussian process has no such kernel")
         size = count + n_inputs + 1
         shapes = {
-            "mode": ((rows + 1) * n_inputs + 4,),
+            "mode": ((rows + 1) * n_inputs + 6,),
             "origin": (n_inputs + 1,),
             "kappas": (n_inputs + 1,),
             "metric": (rows, n_inputs),

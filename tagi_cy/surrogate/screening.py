@@ -21,7 +21,7 @@ class Screen:
     rest: Array | None = None  # (X,)
 
     @classmethod
-    def choose(cls, rows: Rows, most: int) -> "Screen":
+    def choose(cls, rows: Rows, most: int) -> Screen:
         """By each input's ridge coefficient, and its square's correlation with the residual."""
         x, y = rows.x - rows.x.mean(axis=0), rows.y - rows.y.mean()
         if x.shape[1] <= most:
@@ -44,7 +44,8 @@ class Screen:
         return np.ascontiguousarray(np.column_stack([x[:, self.chosen], x @ self.rest]))
 
     def rows(self, rows: Rows) -> Rows:
-        return replace(rows, x=self(rows.x))
+        slopes = rows.slopes and rows.slopes._replace(direction=self(rows.slopes.direction))
+        return replace(rows, x=self(rows.x), slopes=slopes)
 
     def around(self, member: Member) -> Member:
         return member if self.rest is None else Screened(self, member)

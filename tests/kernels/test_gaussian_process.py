@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from scipy import optimize, stats
+from scipy import linalg, optimize, stats
 from scipy.spatial.distance import cdist
 from support import assert_close
 
@@ -24,39 +24,53 @@ def correlation(order, a, b):
     return polynomial * np.exp(-r if order else -(r**2) / 2)
 
 
-def plain_cost(q, order, rank, known):
-    p = np.append(q[3:6], q[-4])
-    warped = np.log1p(np.expm1(p) * UNIT) / p
-    slope = np.expm1(p[3]) / p[3] / (1 + np.expm1(p[3]) * UNIT[:, 3])
-    t, y = warped[:, :3] - 0.5, warped[:, 3] - warped[:, 3].mean()
-    scaled, (nugget, trend, c) = t / np.exp(q[:3]), np.exp(q[-3:])
-    w = np.hstack([scaled, t @ q[6:-4].reshape(3, rank)])
+def plain_cost(q, order, rank, known, unit, slopes):
+    """After the 45 runs, `unit` has a pair of points for each slope."""
+    p, n = np.append(q[3:6], q[-6]), 45 + len(slopes)
+    warped = np.log1p(np.expm1(p) * unit) / p
+    steepness = np.expm1(p[3]) / p[3] / (1 + np.expm1(p[3]) * np.r_[unit[:45, 3], unit[45::2, 3]])
+    t, y = (
+        warped[:, :3] - 0.5,
+        np.r_[warped[:45, 3] - warped[:45, 3].mean(), steepness[45:] * slopes],
+    )
+    scaled, (nugget, trend, c, slope_nugget, guide) = t / np.exp(q[:3]), np.exp(q[-5:])
+    w = np.hstack([scaled, t @ q[6:-6].reshape(3, rank)])
     cov = correlation(order, w, w) + trend * scaled @ scaled.T + 10
-    cov += np.diag(nugget + 1e-11 + c * NOISE * slope**2)
-    variance = 1 / c if known else y @ np.linalg.solve(cov, y) / 45
+    cov += guide * (np.outer(t[:, 2], t[:, 2]) + 1)
+    observe = linalg.block_diag(np.eye(45), *[[10, -10]] * len(slopes))
+    noise = nugget + 1e-11 + c * NOISE * steepness[:45] ** 2, np.full(n - 45, slope_nugget + 1e-9)
+    cov = observe @ cov @ observe.T + np.diag(np.concatenate(noise))
+    variance = 1 / c if known else y @ np.linalg.solve(cov, y) / n
     density = stats.multivariate_normal(cov=variance * cov).logpdf(y)
-    return -density - 22.5 * np.log(2 * np.pi) - np.log(slope).sum()
+    return -density - n / 2 * np.log(2 * np.pi) - np.log(steepness).sum()
 
 
-def evidence(order, rank, known):
-    centre = np.r_[0, 0, 0, 0.5, -0.5, 1, np.full(3 * rank, 0.2), 0.7, -5, 0, 0]
-    root = np.eye(len(centre)) + 0.1 * np.random.default_rng(1).random((len(centre),) * 2)
-    kernel = Evidence(kernel_table(np.dtype(float)), order, rank, UNIT, NOISE, known, centre, root)
+def evidence(order, rank, known, n_slopes=0, guide=-55):
+    rng = np.random.default_rng(1)
+    centre = np.r_[0, 0, 0, 0.5, -0.5, 1, np.full(3 * rank, 0.2), 0.7, -5, 0, 0, -3, guide]
+    root = np.eye(len(centre)) + 0.1 * rng.random((len(centre),) * 2)
+    moves = 0.05 * rng.random((n_slopes, 1, 4)) * [[1, 1, 1, 0], [-1, -1, -1, 0]]
+    unit = np.vstack([UNIT, *(UNIT[:n_slopes, None] + moves)])
+    slopes, table = rng.normal(0, 0.3, n_slopes), kernel_table(np.dtype(float))
     return (
-        kernel,
-        lambda z: plain_cost(centre + root @ z, order, rank, known) + z @ z / 2,
+        Evidence(table, order, rank, unit, NOISE, known, centre, root, slopes, 10),
+        lambda z: plain_cost(centre + root @ z, order, rank, known, unit, slopes) + z @ z / 2,
         len(root),
     )
 
 
 @pytest.mark.usefixtures("every_instruction_set")
 @pytest.mark.parametrize("known", [False, True])
+@pytest.mark.parametrize(("n_slopes", "guide"), [(0, -55), (0, 2), (17, -55), (17, 2)])
 @every_kernel
-def test_the_evidence_and_its_gradient_are_a_gaussians(order, rank, known):
-    kernel, cost, size = evidence(order, rank, known)
+def test_the_evidence_and_its_gradient_are_a_gaussians(order, rank, known, n_slopes, guide):
+    kernel, cost, size = evidence(order, rank, known, n_slopes, guide)
     z, gradient = np.random.default_rng(2).normal(0, 0.3, size), np.empty(size)
     assert kernel.cost(z, gradient) == pytest.approx(cost(z), abs=1e-8)
-    assert_close(gradient, [(cost(z + h) - cost(z - h)) / 2e-5 for h in 1e-5 * np.eye(size)], 1e-6)
+    near, far = (
+        np.array([cost(z + h) - cost(z - h) for h in s * np.eye(size)]) for s in (1e-3, 2e-3)
+    )
+    assert_close(gradient, (8 * near - far) / 12e-3, 1e-6)
 
 
 def test_the_descent_ends_where_scipys_does():

@@ -7,12 +7,17 @@ covariance v K, with
 
     K = k(|w − w′|) + trend · (t − ½)·(t′ − ½)/length² + constant + diag(nugget + c noise slope²).
 
+If the last input is a cheaper model's prediction, K also has guide · ((t − ½)(t′ − ½) + 1) of that
+input. A derivative is observed as the scaled difference D between a pair of points, so its
+covariance is D K Dᵀ, with a nugget of its own.
+
 The cost is −log evidence, with the output warp's Jacobian. With α = K⁻¹ t, its derivative by K is
 W = (K⁻¹ − α αᵀ/v)/2. Under known noise c = 1/v, and otherwise v is at its best, tᵀα/n.
 
 The hyperparameters q are log length (X), p (X), B (X, rank), and then the output's p, log nugget,
-log trend and log c. Their prior is q = centre + root z with z standard normal, and L-BFGS runs on
-z. It is written out here because SciPy's would hold the GIL for longer than the evaluations take.
+log trend, log c, the derivatives' log nugget and log guide. Their prior is q = centre + root z with
+z standard normal, and L-BFGS runs on z. It is written out here because SciPy's would hold the GIL
+for longer than the evaluations take.
 """
 
 cimport cython
@@ -20,7 +25,7 @@ cimport numpy as cnp
 from cpython.pycapsule cimport PyCapsule_GetPointer
 from libc.math cimport INFINITY, exp, expm1, fabs, log, log1p, sqrt
 from libc.string cimport memcpy, memset
-from scipy.linalg.cython_blas cimport daxpy, ddot, dgemv, dsymm, dsyrk, dtrmm, dtrsv
+from scipy.linalg.cython_blas cimport daxpy, ddot, dgemv, dsymm, dsymv, dsyr, dsyrk, dtrmm, dtrsv
 from scipy.linalg.cython_lapack cimport dlauum, dpotrf, dtrtri
 
 import numpy as np
@@ -32,13 +37,17 @@ cnp.import_array()
 
 cdef enum:
     MEMORY = 24  # L-BFGS's pairs
+    SHARED = 6   # hyperparameters that belong to no input
     LEAF = 24    # triangles up to this side go to LAPACK whole
 
 cdef int STEP = 1
 cdef double ONE = 1, ZERO = 0, MINUS_ONE = -1
 cdef double CONSTANT = 10
 LEAST_NUGGET = 1e-11  # keeps K positive definite in float64
-cdef double least_nugget = LEAST_NUGGET
+LEAST_SLOPE_NUGGET = 1e-9  # since differences magnify the rounding
+NO_GUIDE = -50  # as its logarithm
+cdef double least_nugget = LEAST_NUGGET, least_slope_nugget = LEAST_SLOPE_NUGGET
+cdef double no_guide = NO_GUIDE
 
 
 cdef inline double dot(int n, double* a, double* b) noexcept nogil:
@@ -56,6 +65,10 @@ cdef void warp_column(int n, double* u, double p, double* t, double* by_p) noexc
     for i in range(n):
         t[i] = log1p(kappa * u[i]) / p
         by_p[i] = ((1 + kappa) * u[i] / (1 + kappa * u[i]) - t[i]) / p
+
+
+cdef inline double log_slope_by_p(double u, double p, double kappa) noexcept nogil:
+    return (1 + kappa) * (1 / kappa - u / (1 + kappa * u)) - 1 / p
 
 
 cdef void invert_triangle(int n, double* a, int step) noexcept nogil:
@@ -91,7 +104,9 @@ cdef class Evidence:
 
     cdef Kernels* kernels
     cdef object arrays
-    cdef int n, d, rank, size, step, order
+    cdef int n, runs, points  # the observations, those of them that are values, and their points
+    cdef int d, rank, size, step, order
+    cdef double gain      # on a pair's difference
     cdef bint known
     cdef double* u        # (X + 1, step): the inputs, and then the output
     cdef double* t        # these two likewise: warped, and derivatives by p
@@ -99,9 +114,11 @@ cdef class Evidence:
     cdef double* w        # (X + rank + 1, step), ending with ones
     cdef double* pulled   # likewise
     cdef double* sloped   # (X, step)
-    cdef double* matrix   # (n, step), as is the next
+    cdef double* matrix   # (n, step)
+    cdef double* full     # (points, step), as is the next. With no pairs, it is the matrix.
     cdef double* decline
-    cdef double* noise    # these three have one entry a run
+    cdef double* noise    # these four have one entry an observation
+    cdef double* given
     cdef double* scatter
     cdef double* alpha
     cdef double* centre   # and these four one a hyperparameter
@@ -113,27 +130,33 @@ cdef class Evidence:
 
     def __init__(
         self, table, int order, int rank, cnp.ndarray unit, cnp.ndarray noise, bint known,
-        cnp.ndarray centre, cnp.ndarray root,
+        cnp.ndarray centre, cnp.ndarray root, cnp.ndarray slopes, double gain,
     ):
-        """`unit` is (n, X + 1), and `noise` (n,) is in the units of its last column."""
+        """`unit` is (points, X + 1): the runs, and then a pair of points for each of the `slopes`,
+        with their run's output. `noise` (runs,) and the slopes are in that column's units."""
         self.kernels = <Kernels*>PyCapsule_GetPointer(table, "tagi_cy.Kernels")
-        self.n, self.d, self.size = len(unit), unit.shape[1] - 1, len(centre)
-        self.order, self.rank, self.known = order, rank, known
-        self.step = round_up(self.n, CENTRE_BLOCK) + 8  # no power of two, which the cache dislikes
+        self.runs, self.points, self.n = len(noise), len(unit), len(noise) + len(slopes)
+        self.d, self.size = unit.shape[1] - 1, len(centre)
+        self.order, self.rank, self.known, self.gain = order, rank, known, gain
+        # No power of two, which the cache dislikes.
+        self.step = round_up(self.points, CENTRE_BLOCK) + 8
         tables = np.zeros((6, self.d + rank + 1, self.step))
-        tables[0, :self.d + 1, :self.n], tables[3, -1, :self.n] = unit.T, 1
-        squares, rows = np.zeros((2, self.n, self.step)), np.zeros((3, self.n))
-        rows[0], columns = noise, np.zeros((3, self.size))
+        tables[0, :self.d + 1, :self.points], tables[3, -1, :self.points] = unit.T, 1
+        tables[0, self.d, self.runs:self.n] = unit[self.runs::2, self.d]
+        squares = np.zeros((2 + (self.n > self.runs), self.points, self.step))
+        rows, columns = np.zeros((4, self.n)), np.zeros((3, self.size))
+        rows[0, :self.runs], rows[3, self.runs:] = noise, slopes
         self.arrays = tables, squares, rows, columns, centre, root
+        self.full, self.given = data(squares[len(squares) - 1]), data(rows[3])
         self.u, self.t, self.by_p = data(tables[0]), data(tables[1]), data(tables[2])
         self.w, self.pulled, self.sloped = data(tables[3]), data(tables[4]), data(tables[5])
-        self.matrix, self.decline = data(squares[0]), data(squares[1])
+        self.decline, self.matrix = data(squares[0]), data(squares[1])
         self.noise, self.scatter, self.alpha = data(rows[0]), data(rows[1]), data(rows[2])
         self.q, self.by_q, self.point = data(columns[0]), data(columns[1]), data(columns[2])
         self.centre, self.root = data(centre), data(root)
 
     cdef void place_runs(self) noexcept nogil:
-        cdef int n = self.n, d = self.d, step = self.step, i, j, r
+        cdef int n = self.points, d = self.d, step = self.step, i, j, r
         cdef double* t
         cdef double inverse
         memset(self.w + d * step, 0, 8 * self.rank * step)
@@ -146,32 +169,91 @@ cdef class Evidence:
             for r in range(self.rank):
                 add(n, self.q[2 * d + j * self.rank + r], t, self.w + (d + r) * step)
 
-    cdef double fit_outputs(self) noexcept nogil:
-        """The cost at q. Leaves K's Cholesky factor, and α."""
-        cdef int n = self.n, d = self.d, step = self.step, i, j, info
-        cdef double* last = self.q + self.size - 4
-        cdef double* t = self.t + d * step
+    cdef void contract(self) noexcept nogil:
+        """matrix = D full Dᵀ."""
+        cdef int runs = self.runs, i, j, at
+        cdef double square = self.gain * self.gain
         cdef double* column
+        cdef double* up
+        cdef double* down
+        for i in range(runs):
+            memcpy(self.matrix + i * self.step, self.full + i * self.step, 8 * (i + 1))
+        for i in range(runs, self.n):
+            column, up = self.matrix + i * self.step, self.full + (2 * i - runs) * self.step
+            down = up + self.step
+            up[2 * i - runs + 1] = down[2 * i - runs]
+            for j in range(runs):
+                column[j] = self.gain * (up[j] - down[j])
+            for j in range(runs, i + 1):
+                at = 2 * j - runs
+                column[j] = square * ((up[at] - down[at]) - (up[at + 1] - down[at + 1]))
+
+    cdef void expand(self) noexcept nogil:
+        """full = Dᵀ matrix D."""
+        cdef int runs = self.runs, i, j, at
+        cdef double square = self.gain * self.gain
+        cdef double* column
+        cdef double* up
+        cdef double* down
+        for i in range(runs):
+            memcpy(self.full + i * self.step, self.matrix + i * self.step, 8 * (i + 1))
+        for i in range(runs, self.n):
+            column, up = self.matrix + i * self.step, self.full + (2 * i - runs) * self.step
+            down = up + self.step
+            for j in range(runs):
+                up[j] = self.gain * column[j]
+                down[j] = -up[j]
+            for j in range(runs, i + 1):
+                at = 2 * j - runs
+                up[at] = down[at + 1] = square * column[j]
+                down[at] = up[at + 1] = -up[at]
+
+    cdef void correlate(self, double* last) noexcept nogil:
+        """K without its constant and its diagonal."""
+        cdef int m = self.points, d = self.d, step = self.step, i, j
         cdef Centres centres = Centres(self.w, d + self.rank, step, self.order)
-        cdef double p = 1e-6 if fabs(last[0]) < 1e-6 else last[0], kappa = expm1(p)
-        cdef double trend = exp(last[2]), c = exp(last[3]), nugget = exp(last[1]) + least_nugget
-        cdef double cost = 0, middle = 0, slope, misfit
-        warp_column(n, self.u + d * step, p, t, self.by_p + d * step)
-        for i in range(n):
-            middle += t[i] / n
-        for i in range(n):
-            column = self.matrix + i * step
+        cdef double trend = exp(last[2]), guide = exp(last[5])
+        for i in range(m):
             for j in range(centres.width):
                 self.point[j] = self.w[j * step + i]
-            self.kernels.correlate(&centres, i + 1, self.point, column, self.decline + i * step)
-            for j in range(i + 1):
-                column[j] += CONSTANT
-            slope = kappa / p / (1 + kappa * self.u[d * step + i])
+            self.kernels.correlate(&centres, i + 1, self.point, self.full + i * step,
+                                   self.decline + i * step)
+        dsyrk("U", "N", &m, &d, &trend, self.w, &step, &ONE, self.full, &step)
+        if last[5] > no_guide:
+            dsyr("U", &m, &guide, self.t + (d - 1) * step, &STEP, self.full, &step)
+        if self.n > self.runs:
+            self.contract()
+
+    cdef double fit_outputs(self) noexcept nogil:
+        """The cost at q. Leaves K's Cholesky factor, and α."""
+        cdef int n = self.n, runs = self.runs, d = self.d, step = self.step, i, j, info
+        cdef double* last = self.q + self.size - SHARED
+        cdef double* t = self.t + d * step
+        cdef double* column
+        cdef double p = 1e-6 if fabs(last[0]) < 1e-6 else last[0], kappa = expm1(p)
+        cdef double c = exp(last[3]), constant = CONSTANT + exp(last[5])
+        cdef double nugget = exp(last[1]) + least_nugget
+        cdef double slope_nugget = exp(last[4]) + least_slope_nugget
+        cdef double cost = 0, middle = 0, slope, misfit, u
+        self.correlate(last)
+        warp_column(runs, self.u + d * step, p, t, self.by_p + d * step)
+        for i in range(runs):
+            middle += t[i] / runs
+        for i in range(n):
+            column, u = self.matrix + i * step, self.u[d * step + i]
+            slope = kappa / p / (1 + kappa * u)
             self.scatter[i] = c * self.noise[i] * slope * slope
-            column[i] += nugget + self.scatter[i]
-            self.alpha[i] = t[i] = t[i] - middle
+            if i < runs:
+                for j in range(i + 1):
+                    column[j] += constant
+                column[i] += nugget + self.scatter[i]
+                t[i] -= middle
+            else:
+                column[i] += slope_nugget
+                t[i] = slope * self.given[i]
+                self.by_p[d * step + i] = t[i] * log_slope_by_p(u, p, kappa)
+            self.alpha[i] = t[i]
             cost -= log(slope)
-        dsyrk("U", "N", &n, &d, &trend, self.w, &step, &ONE, self.matrix, &step)
         dpotrf("U", &n, self.matrix, &step, &info)
         if info:
             return INFINITY
@@ -183,39 +265,54 @@ cdef class Evidence:
             cost += log(self.matrix[i * (step + 1)])
         return cost + (misfit / self.variance + n * log(self.variance)) / 2
 
-    cdef void differentiate(self) noexcept nogil:
-        """After `fit_outputs`: the cost's derivatives by q."""
-        cdef int n = self.n, d = self.d, step = self.step, width = d + self.rank + 1, i, j, r
-        cdef double* last = self.q + self.size - 4
-        cdef double* by_last = self.by_q + self.size - 4
-        cdef double* sums = self.pulled + (width - 1) * step
-        cdef double* by_w
+    cdef void differentiate_shared(self) noexcept nogil:
+        """Turns the matrix into 2 W, and finds what needs no points of the last derivatives."""
+        cdef int n = self.n, runs = self.runs, d = self.d, step = self.step, i, j
+        cdef double* last = self.q + self.size - SHARED
+        cdef double* by_last = self.by_q + self.size - SHARED
+        cdef double* ones = self.w + (d + self.rank) * step
         cdef double* column
-        cdef double p = 1e-6 if fabs(last[0]) < 1e-6 else last[0], kappa = expm1(p)
-        cdef double trend = exp(last[2]), share, u, by_slope
+        cdef double p = 1e-6 if fabs(last[0]) < 1e-6 else last[0], kappa = expm1(p), share
         invert_triangle(n, self.matrix, step)
         square_triangle(n, self.matrix, step)
-        memset(by_last, 0, 32)
+        memset(by_last, 0, 8 * SHARED)
         for i in range(n):
             column, share = self.matrix + i * step, self.alpha[i] / self.variance
             for j in range(i + 1):
-                column[j] -= share * self.alpha[j]  # 2 W
-                self.decline[i * step + j] *= column[j]
-            u = self.u[d * step + i]
-            by_slope = (1 + kappa) * (1 / kappa - u / (1 + kappa * u)) - 1 / p  # of its logarithm
-            by_last[0] += share * self.by_p[d * step + i]
-            by_last[0] += (column[i] * self.scatter[i] - 1) * by_slope
-            by_last[1] += column[i] / 2
+                column[j] -= share * self.alpha[j]
+            by_last[0] += share * self.by_p[d * step + i] + (
+                (column[i] * self.scatter[i] - 1) * log_slope_by_p(self.u[d * step + i], p, kappa)
+            )
+            by_last[1 if i < runs else 4] += column[i] / 2
             by_last[3] += column[i] * self.scatter[i] / 2
-        share = dot(n, self.alpha, self.w + (width - 1) * step) / self.variance / n
-        by_last[0] -= share * dot(n, self.by_p + d * step, self.w + (width - 1) * step)
+            if i < runs and last[5] > no_guide:
+                by_last[5] += exp(last[5]) * (dot(i + 1, column, ones) - column[i] / 2)
+        share = dot(runs, self.alpha, ones) / self.variance / runs
+        by_last[0] -= share * dot(runs, self.by_p + d * step, ones)
         by_last[1] *= exp(last[1])
+        by_last[4] *= exp(last[4])
         if self.known:
             by_last[3] += (dot(n, self.alpha, self.t + d * step) / self.variance - n) / 2
+
+    cdef void differentiate(self) noexcept nogil:
+        """After `fit_outputs`: the cost's derivatives by q."""
+        cdef int n = self.points, d = self.d, step = self.step, width = d + self.rank + 1, i, j, r
+        cdef double* last = self.q + self.size - SHARED
+        cdef double* by_last = self.by_q + self.size - SHARED
+        cdef double* sums = self.pulled + (width - 1) * step
+        cdef double* by_w
+        cdef double* column
+        cdef double trend = exp(last[2]), guide = exp(last[5])
+        self.differentiate_shared()
+        if self.n > self.runs:
+            self.expand()
+        for i in range(n):
+            by_w, column = self.decline + i * step, self.full + i * step
+            for j in range(i + 1):
+                by_w[j] *= column[j]
         dsymm("L", "U", &n, &width, &ONE, self.decline, &step, self.w, &step, &ZERO, self.pulled,
               &step)
-        dsymm("L", "U", &n, &d, &trend, self.matrix, &step, self.w, &step, &ZERO, self.sloped,
-              &step)
+        dsymm("L", "U", &n, &d, &trend, self.full, &step, self.w, &step, &ZERO, self.sloped, &step)
         for j in range(width - 1):
             for i in range(n):
                 self.pulled[j * step + i] -= sums[i] * self.w[j * step + i]
@@ -229,6 +326,11 @@ cdef class Evidence:
                 by_w, i = self.pulled + (d + r) * step, 2 * d + j * self.rank + r
                 self.by_q[i] = dot(n, by_w, self.t + j * step)
                 self.by_q[d + j] += self.q[i] * dot(n, by_w, column)
+        if last[5] > no_guide:
+            column = self.t + (d - 1) * step
+            dsymv("U", &n, &guide, self.full, &step, column, &STEP, &ZERO, sums, &STEP)
+            by_last[5] += dot(n, sums, column) / 2
+            self.by_q[2 * d - 1] += dot(n, sums, self.by_p + (d - 1) * step)
 
     cdef double cost_at(self, double* z) noexcept nogil:
         cdef int i

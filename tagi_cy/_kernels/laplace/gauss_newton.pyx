@@ -9,7 +9,8 @@ step at the damping λ, with c = 1/(1 + λ), is
 and the smaller of the two matrices is the one factorised. Applying S again to what the linear
 model missed turns the step along the valley, which saves most of the steps.
 
-J is stored by rows, so Fortran sees Jᵀ.
+A derivative is observed as the difference between a pair of points. J is stored by rows, so
+Fortran sees Jᵀ.
 """
 
 cimport cython
@@ -42,7 +43,8 @@ cdef class GaussNewton:
 
     cdef Linearisation model
     cdef object arrays
-    cdef int n, size, side
+    cdef int n, runs, points  # the observations, those of them that are values, and their points
+    cdef int size, side
     cdef bint by_rows
     cdef double* x
     cdef double* y
@@ -61,13 +63,15 @@ cdef class GaussNewton:
     cdef readonly double misfit  # |r|² after the latest step
 
     def __init__(self, Linearisation model, cnp.ndarray x, cnp.ndarray y, cnp.ndarray weight):
-        """`weight` is the inverse of each row's relative noise std."""
+        """`weight` is the inverse of each point's relative noise std. If `y` is shorter than `x`,
+        its last entries are the differences within pairs of points."""
         self.model = model
-        self.n, self.size = len(x), model.n_parameters
+        self.n, self.points, self.size = len(y), len(x), model.n_parameters
+        self.runs = 2 * self.n - self.points
         self.by_rows = self.n < self.size
         self.side = min(self.n, self.size)
-        jacobian, squares = np.empty((self.n, self.size)), np.zeros((2, self.side, self.side))
-        rows, columns = np.empty((4, self.n)), np.empty((4, self.size))
+        jacobian, squares = np.empty((self.points, self.size)), np.zeros((2, self.side, self.side))
+        rows, columns = np.empty((4, self.points)), np.empty((4, self.size))
         self.arrays = x, y, weight, jacobian, squares, rows, columns
         self.x, self.y, self.weight, self.jacobian = data(x), data(y), data(weight), data(jacobian)
         self.gram, self.factor = data(squares[0]), data(squares[1])
@@ -77,10 +81,16 @@ cdef class GaussNewton:
         self.trial, self.candidate = data(columns[2]), data(columns[3])
 
     cdef double residuals(self, double* theta, double* out, Derivatives wanted) noexcept nogil:
-        cdef int i
-        self.model.evaluate(theta, self.x, self.n, out, wanted)
-        for i in range(self.n):
+        cdef Py_ssize_t i, j, at, size = self.size
+        cdef double* jacobian = wanted.parameters
+        self.model.evaluate(theta, self.x, self.points, out, wanted)
+        for i in range(self.runs):
             out[i] = self.weight[i] * (self.y[i] - out[i])
+        for i in range(self.runs, self.n):
+            at = 2 * i - self.runs
+            out[i] = self.weight[at] * (self.y[i] - (out[at] - out[at + 1]))
+            for j in range(size if jacobian != NULL else 0):
+                jacobian[i * size + j] = jacobian[at * size + j] - jacobian[(at + 1) * size + j]
         return squared(self.n, out)
 
     cdef void apply_jacobian(self, char* form, double* x, double* out) noexcept nogil:
