@@ -35,6 +35,7 @@ from tagi_cy.layers import (
 )
 from tagi_cy.sampled import BayesByBackprop, Ensemble, Hypermodel, MCDropout, VariationalNetwork
 from tagi_cy.studies import (
+    Categorical,
     Exceedance,
     Gradient,
     Indices,
@@ -57,6 +58,7 @@ __all__ = [
     "AvgPool2d",
     "BatchNorm",
     "BayesByBackprop",
+    "Categorical",
     "Classifier",
     "Conv2d",
     "Ensemble",

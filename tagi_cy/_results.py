@@ -9,6 +9,7 @@ import numpy as np
 
 from tagi_cy._runtime.limits import require_memory
 from tagi_cy._utils.types import Array
+from tagi_cy._utils.validation import whole_number
 
 CLOSED_FORM, BY_POINTS, BY_LAYERS = "closed form", "quasi-Monte Carlo", "layer-wise moments"
 
@@ -40,7 +41,7 @@ class Prediction:
     `mean` is the median, the variances are measured from it, and `interval` is not symmetric.
     """
 
-    __slots__ = ("_cov", "_outcomes", "epistemic_var", "mean", "noise_var")
+    __slots__ = ("_cov", "_outcomes", "_shared", "epistemic_var", "mean", "noise_var")
 
     def __init__(
         self,
@@ -50,10 +51,12 @@ class Prediction:
         *,
         cov: Callable[[], Array] | None = None,
         outcomes: Callable[[Any, bool], Array] | None = None,
+        shared: tuple[Array, Array] | None = None,
     ) -> None:
-        """`cov` computes the covariances, unless the outputs are independent, and `outcomes`
-        serves `at_score`, unless they are Gaussian."""
-        self._cov, self._outcomes = cov, outcomes
+        """Unless the outputs are independent, `cov` computes the covariances, or `shared` has the
+        modes (K, Y) of their correlation and the share (n, Y) of each variance that follows it.
+        `outcomes` serves `at_score`, unless they are Gaussian."""
+        self._cov, self._outcomes, self._shared = cov, outcomes, shared
         self.mean = mean
         self.epistemic_var = epistemic_var
         self.noise_var = noise_var
@@ -67,11 +70,60 @@ class Prediction:
         return np.sqrt(self.var)
 
     @property
+    def _table(self) -> Array:
+        return self.var if self.mean.ndim == 2 else self.var[:, None]
+
+    @property
     def cov(self) -> Array:
-        """(n, Y, Y). Sampled networks correlate their outputs; for the others it is diagonal."""
+        """(n, Y, Y). Surrogates and sampled networks correlate their outputs."""
         if self._cov is not None:
             return self._cov()
-        return _diagonal_matrices(self.var if self.mean.ndim == 2 else self.var[:, None])
+        cov = _diagonal_matrices(self.cov_diag)
+        if self._shared is not None:
+            cov += (factor := self.cov_factor) @ factor.transpose(0, 2, 1)
+        return cov
+
+    @property
+    def cov_factor(self) -> Array:
+        """(n, Y, K): `cov` is this times its transpose, plus the diagonal `cov_diag`."""
+        if self._cov is not None:
+            values, vectors = np.linalg.eigh(self._cov())
+            return np.asarray(vectors * np.sqrt(values.clip(0))[:, None])
+        if self._shared is None:
+            return np.zeros((*self._table.shape, 0))
+        modes, share = self._shared
+        require_memory(8.0 * len(share) * modes.size, "The covariances' factors", "Use fewer rows.")
+        return np.asarray(np.sqrt(share * self._table)[..., None] * modes.T)
+
+    @property
+    def cov_diag(self) -> Array:
+        """(n, Y): the variance that an output shares with no other."""
+        share = self._shared[1] if self._shared else self._cov is not None
+        return np.asarray((1 - share) * self._table)
+
+    def sample(self, n: int = 1000, *, seed: int = 0) -> Array:
+        """New observations, whose outputs are correlated as in `cov`. Rows are independent.
+
+        Parameters
+        ----------
+        n : int
+            The number of samples of each row.
+        seed : int
+
+        Returns
+        -------
+        ndarray
+            (n, rows, Y), or (n, rows). The quantiles of their sums or maxima over the last axis
+            give an interval for the sum or the maximum of a field.
+        """
+        n, rng, var = whole_number(n, "n"), np.random.default_rng(seed), self._table
+        require_memory(32.0 * n * var.size, f"{n:,} samples", "Use fewer samples or rows.")
+        std, factor = np.sqrt(var) + 1e-300, self.cov_factor
+        shared = rng.normal(size=(len(var), n, factor.shape[2])) @ factor.transpose(0, 2, 1)
+        moves = shared.transpose(1, 0, 2) + np.sqrt(self.cov_diag) * rng.normal(
+            size=(n, *var.shape)
+        )
+        return self.at_score((moves / std).reshape(n, *self.mean.shape))
 
     def at_score(self, score: Any, noise: bool = True) -> Array:
         """The values at a standard normal score.

@@ -8,11 +8,12 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from tagi_cy._comparison import ERRORS, SAMPLING, RuleComparison, compare_rules
+from tagi_cy._core.categories import codes_of
 from tagi_cy._core.layered import LayeredModel
 from tagi_cy._core.model import Model
 from tagi_cy._core.runs import read_runs
 from tagi_cy._network import Network
-from tagi_cy._results import Moments
+from tagi_cy._results import Moments, Prediction
 from tagi_cy._utils import validation as check
 from tagi_cy._utils.extras import import_extra
 from tagi_cy._utils.types import Array, Rule
@@ -22,6 +23,7 @@ from tagi_cy.studies._propagate import Propagation
 from tagi_cy.studies._sobol import Indices
 
 BLUE, ORANGE, GREY = "#0044AA", "#E69F00", "0.45"
+COLOURS = BLUE, ORANGE, "#009E73", "#CC79A7", "#56B4E9", GREY
 MOST_POINTS, MOST_BARS = 2000, 20
 RULE_COLOURS: dict[Rule, str] = {"linear": "#CC79A7", "lambda": ORANGE, "exact": BLUE}
 Column = int | str | None
@@ -64,24 +66,77 @@ def prediction(
     if bounds is None and (limits is None or (at is None and model.n_inputs > 1)):
         raise ValueError("The model has no training data to go by: pass limits and at.")
     ends = np.zeros((2, model.n_inputs)) if bounds is None else bounds
-    centre = (
-        ends.mean(axis=0)
-        if at is None
-        else check.as_rows(at, "at", model.n_inputs, model.input_names)[0]
-    )
-    x, (low, high) = (
-        np.tile(centre.astype(float), (200, 1)),
-        ends[:, j] if limits is None else limits,
-    )
-    x[:, j] = np.linspace(low, high, 200)
-    p, ax = model.predict(x), _axes(ax)
-    for noise, colour, label in (True, "#F7DFA8", "with noise"), (False, "#A9C0E6", "without"):
-        low, high = (_column(p.at_score(score, noise), k) for score in (-1.96, 1.96))
-        ax.fill_between(x[:, j], low, high, color=colour, linewidth=0, label=f"95%, {label}")
-    ax.plot(x[:, j], _column(p.mean, k), color=BLUE, label="mean")
+    centre, labels = ends.mean(axis=0), model.categories.get(j)
+    for column, own in model.categories.items():
+        centre[column] = codes_of(own)[0]
+    if at is not None:
+        centre = model._columns.rows(at, "at", model.n_inputs)[0]
+    start, end = ends[:, j] if limits is None else limits
+    values = codes_of(labels) if labels else np.linspace(start, end, 200)
+    x, (study, k) = np.tile(centre.astype(float), (len(values), 1)), study.on_output(k)
+    x[:, j] = values
+    p, ax = study.model.predict(x), _axes(ax)
     ax.set(xlabel=_plain(study.input_names[j]), ylabel=name)
+    if not labels:
+        return _bands(ax, values, p, lambda array: _column(array, k))
+    low, mean, high = (_column(p.at_score(score), k) for score in (-1.96, 0, 1.96))
+    ax.errorbar(
+        range(len(x)), mean, [mean - low, high - mean], fmt="o", color=BLUE, label="mean, 95%"
+    )
+    ax.set_xticks(range(len(x)), [_plain(str(label)) for label in labels])
     ax.legend()
     return ax
+
+
+def _bands(ax: Any, along: Array, p: Prediction, pick: Callable[[Array], Array]) -> Any:
+    for noise, colour, label in (True, "#F7DFA8", "with noise"), (False, "#A9C0E6", "without"):
+        low, high = (pick(p.at_score(score, noise)) for score in (-1.96, 1.96))
+        ax.fill_between(along, low, high, color=colour, linewidth=0, label=f"95%, {label}")
+    ax.plot(along, pick(p.mean), color=BLUE, label="mean")
+    ax.legend()
+    return ax
+
+
+def _positions(positions: ArrayLike | None, count: int, ax: Any) -> tuple[Array, slice]:
+    """Those of the outputs that are shown, and which they are."""
+    along = (
+        np.arange(float(count)) if positions is None else check.as_doubles(positions, "positions")
+    )
+    if along.shape != (count,):
+        raise ValueError(f"positions must have the shape ({count},), not {along.shape}.")
+    ax.set(xlabel="output" if positions is None else "position")
+    return along[shown := slice(None, None, 1 + (count - 1) // MOST_POINTS)], shown
+
+
+def curve(
+    model: Model,
+    x: ArrayLike,
+    y: ArrayLike | None = None,
+    *,
+    positions: ArrayLike | None = None,
+    ax: Any = None,
+) -> Any:
+    """All the outputs at one point, as a curve with its 95% bands.
+
+    Parameters
+    ----------
+    model : Model
+    x : array_like
+        One run's inputs.
+    y : array_like, optional
+        Its true outputs, to compare with.
+    positions : array_like, optional
+        (Y,): each output's time or place.
+    ax : matplotlib.axes.Axes, optional
+    """
+    if len((p := model.predict(x)).mean) != 1:
+        raise ValueError(f"x must be one run, not {len(p.mean)}.")
+    along, shown = _positions(positions, model.n_outputs, ax := _axes(ax))
+    if y is not None:
+        truth = check.as_rows(y, "y", model.n_outputs, model.output_names)[0]
+        ax.plot(along, truth[shown], "--", color="black", linewidth=1, label="true", zorder=3)
+    ax.set(ylabel="value")
+    return _bands(ax, along, p, lambda array: array.ravel()[shown])
 
 
 def _compared(
@@ -141,7 +196,7 @@ def calibration(
 def distribution(result: Propagation, *, output: Column = None, ax: Any = None) -> Any:
     """An output's density from `tagi_cy.propagate`, with its mean and its central 95%."""
     (k, name), ax = _output(result._study, output), _axes(ax)
-    values = result._outcomes[:, k]
+    values = result._outcomes(np.array([k]))[:, 0]
     far_low, low, high, far_high = np.quantile(values, [0.0005, 0.025, 0.975, 0.9995])
     margin = 0 if far_high - far_low > 1e-12 * abs(far_high) else 0.5 + 0.01 * abs(far_high)
     ax.hist(
@@ -167,6 +222,28 @@ def sobol(indices: Indices, *, output: Column = None, ax: Any = None) -> Any:
     ax.set_yticks(range(len(order)), [_plain(names[j]) for j in order])
     ax.set(xlabel=f"share of the variance of {name}", ylim=(len(order) - 0.4, -0.6))
     ax.legend(loc="lower right")
+    return ax
+
+
+def sobol_along(indices: Indices, *, positions: ArrayLike | None = None, ax: Any = None) -> Any:
+    """The indices along a curve, of the six inputs that matter most. The first ones are dashed.
+
+    Parameters
+    ----------
+    indices : Indices
+        From `tagi_cy.sobol`.
+    positions : array_like, optional
+        (Y,): each output's time or place.
+    ax : matplotlib.axes.Axes, optional
+    """
+    first, total = np.atleast_2d(indices.first), np.atleast_2d(indices.total)
+    along, shown = _positions(positions, len(total), ax := _axes(ax))
+    order, lines = np.argsort(-indices.aggregated_total, kind="stable")[: len(COLOURS)], []
+    for j, colour in zip(order, COLOURS, strict=False):
+        ax.plot(along, first[shown, j], "--", color=colour, linewidth=1)
+        lines += ax.plot(along, total[shown, j], color=colour)
+    ax.set(ylabel="total index (first: dashed)", ylim=(0, 1.02))
+    ax.legend(lines, [_plain(indices._study.input_names[j]) for j in order], fontsize="small")
     return ax
 
 

@@ -1,8 +1,8 @@
 """Builders that several test modules use."""
 
 import numpy as np
-import pandas as pd
 import reference
+lazy import pandas as pd
 
 import tagi_cy as tg
 from tagi_cy._core.compile import dense_layers
@@ -60,6 +60,16 @@ def runs(n, seed=0, noise=0.0):
     u = rng.uniform(-1, 1, (n, 3))
     y = np.sin(2.5 * u[:, 0]) * (1 + u[:, 1] ** 2) + np.cos(3 * u[:, 1] * u[:, 2])
     return u * [1e-3, 5, 200] + [0, 20, -1e4], 300 + 40 * (y + noise * rng.normal(size=n))
+
+
+def everything(n=24, seed=0):
+    """Curves of a rate and a kind, with gradients. The last third is of the higher fidelity."""
+    rng, times = np.random.default_rng(seed), np.linspace(0.1, 2, 260)
+    rate, kind, costly = rng.uniform(0.5, 2, (n, 1)), np.arange(n) % 3, np.arange(n) >= 2 * n // 3
+    y = (1 + kind[:, None] / 2 + 0.2 * costly[:, None] * times) * np.exp(-rate * times)
+    x = pd.DataFrame({"rate": rate[:, 0], "kind": np.array(["b", "a", "c"])[kind]})
+    gradients = np.stack([-times * y, np.nan * y], axis=2)
+    return x, y, {"fidelity": costly.astype(int), "gradients": gradients}
 
 
 def _block(n_in, n_out):

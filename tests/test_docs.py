@@ -32,13 +32,14 @@ def test_the_examples_run_and_print_no_nan(page, tmp_path, monkeypatch, capsys):
         assert "nan" not in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_the_commands_and_the_distributions_of_the_first_page(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     page = ROOT / "docs/start.md"
     for line in blocks("sh", page)[0].splitlines():
         assert main(shlex.split(line)[1:]) == 0
     (tmp_path / "in.toml").write_text(blocks("toml", page)[0])
-    names = ["load", "span", "modulus", "depth", "flaw", "density"]
+    names = ["load", "span", "modulus", "depth", "flaw", "density", "plies", "finish"]
     assert not read_inputs(tmp_path / "in.toml", names).independent
 
 

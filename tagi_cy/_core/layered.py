@@ -314,7 +314,7 @@ class LayeredModel(SavedModel):
             "epochs": self._epochs,
             "history": self.history,
             "n_skipped": self.n_skipped,
-            "columns": vars(self._columns),
+            "columns": self._columns.state(),
         }
 
     def _become(self, state: State) -> None:

@@ -7,12 +7,13 @@ from typing import Any, NamedTuple, Protocol, Self
 
 from numpy.typing import ArrayLike
 
+from tagi_cy._core.categories import Label
 from tagi_cy._core.runs import Columns
 from tagi_cy._io.archive import write_archive
 from tagi_cy._io.migrations import FORMAT_VERSION, migrate
 from tagi_cy._results import Moments, Prediction
 from tagi_cy._runtime.threads import MOST_THREADS
-from tagi_cy._utils.types import Array, Names, State
+from tagi_cy._utils.types import Array, Indices, Names, State
 from tagi_cy._utils.validation import whole_number
 
 
@@ -107,6 +108,19 @@ class Model(ABC):
         """A function from x (n, X) to (n, Y) that is far cheaper than the mean, and may be near."""
         return None
 
+    def narrowed(self, outputs: Indices) -> Model | None:
+        """A model of just those outputs, if that is much cheaper than predicting them all."""
+        return None
+
+    @property
+    def fidelities(self) -> tuple[int, ...]:
+        """The levels of the training runs, from the lowest, if they had any."""
+        return ()
+
+    def variance_by_fidelity(self, x: ArrayLike) -> Array:
+        """(n, Y, fidelities): the epistemic variance that a run of each fidelity could remove."""
+        return self.predict(x).epistemic_var.reshape(-1, self.n_outputs, 1)
+
     def expected_q2(self) -> Array | None:
         """(Y,): the Q² to expect on new data, if the model has measured it."""
         return None
@@ -151,6 +165,17 @@ class Model(ABC):
     @property
     def output_names(self) -> Names:
         return self._columns.output_names
+
+    @property
+    def categories(self) -> dict[int, tuple[Label, ...]]:
+        """The labels of each categorical input, by its position. In an array of numbers, text
+        stands as its place among them."""
+        return dict(self._columns.categories)
+
+    @property
+    def integer_inputs(self) -> tuple[int, ...]:
+        """The positions of the inputs that had an integer type in training."""
+        return self._columns.integers
 
     @property
     def bounds(self) -> Array | None:

@@ -1,10 +1,12 @@
 """Training data, checked once for every kind of model."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
+from tagi_cy._core.categories import Categories, as_label, encode, require_known
 from tagi_cy._kernels.core.arrays import column_bounds
 from tagi_cy._runtime.ranks import ALONE, Ranks
 from tagi_cy._utils import validation as check
@@ -19,6 +21,22 @@ class Columns:
     output_names: Names = None
     flat: bool = False  # whether y was one-dimensional
     bounds: Array | None = None  # (2, X): the least and greatest value of each input
+    categories: Categories = field(default_factory=dict)
+    integers: tuple[int, ...] = ()  # the inputs of an integer type
+
+    def rows(self, x: Any, name: str, width: int) -> NDArray[Any]:
+        """The inputs as numbers (n, width)."""
+        names, categories = self.input_names, self.categories
+        if not categories:
+            return check.as_rows(x, name, width, names)
+        rows = check.as_rows(
+            encode(check.by_name(x, name, names), categories, width, names), name, width
+        )
+        require_known(rows, categories, names)
+        return rows
+
+    def state(self) -> State:
+        return vars(self) | {"categories": list(self.categories.items())}
 
     @classmethod
     def from_state(cls, state: State, n_inputs: int, n_outputs: int) -> Columns:
@@ -26,10 +44,16 @@ class Columns:
             None if state[key] is None else tuple(map(str, state[key]))
             for key in ("input_names", "output_names")
         )
-        columns = cls(inputs, outputs, bool(state["flat"]), state["bounds"])
+        every = range(n_inputs)
+        categories = {every[k]: tuple(labels) for k, labels in state["categories"]}
+        integers = tuple(every[k] for k in state["integers"])
+        columns = cls(inputs, outputs, bool(state["flat"]), state["bounds"], categories, integers)
         if (
             (inputs is not None and len(inputs) != n_inputs)
             or (outputs is not None and len(outputs) != n_outputs)
+            or not all(
+                c and all(as_label(a) is a is not None for a in c) for c in categories.values()
+            )
             or (columns.flat and n_outputs != 1)
             or (columns.bounds is not None and columns.bounds.shape != (2, n_inputs))
         ):
@@ -125,6 +149,7 @@ def _own_runs(
     output_names = known.output_names or check.column_names(y)
     y = check.as_numbers(y, "y")
     flat = y.ndim < 2 and widths[1] in (None, 1)
+    x = encode(x, known.categories, widths[0], input_names)
     x = check.as_floats(check.as_rows(x, "x", widths[0]), "x")
     y = check.as_floats(check.as_rows(y, "y", widths[1]), "y")
     if len(x) != len(y):
@@ -133,6 +158,7 @@ def _own_runs(
     input_names = input_names if input_names and len(input_names) == x.shape[1] else None
     output_names = output_names if output_names and len(output_names) == y.shape[1] else None
 
+    require_known(x, known.categories, input_names)
     rows = check.finite_rows(x, y) if skip_failed else None
     bounds = _checked_bounds(x, rows, "x", input_names, dtype)
     _checked_bounds(y, rows, "y", output_names, dtype)
@@ -145,5 +171,6 @@ def _own_runs(
             # A failed run's noise may be missing too.
             noise_std = np.where(np.isin(np.arange(len(y)), rows)[:, None], noise_std, 0)
         check.require_non_negative(noise_std, "noise_std")
-    n, columns = len(x if rows is None else rows), Columns(input_names, output_names, flat, bounds)
+    n = len(x if rows is None else rows)
+    columns = Columns(input_names, output_names, flat, bounds, known.categories, known.integers)
     return Runs(x, y, noise_std, rows, columns, np.array([n], np.int64), len(x) - n, ALONE)

@@ -30,9 +30,12 @@ def _seats_1_to_2(name: str, posterior: State, n_outputs: int) -> list[State]:
         return [seat([name, posterior], 0, 1.0, 1.0, n_outputs)]
     seats = []
     for output, ensemble in enumerate(posterior["ensembles"]):
-        weights, members = ensemble["weights"], ensemble["members"]
+        weights, members = ensemble["weights"], [dict(member) for member in ensemble["members"]]
         shares = weights * [member["factor"] is not None for member in members]
         added = {"shift": 0.0, "scale": 1.0, "ceiling": 5.0, "least_noise": ensemble["least_noise"]}
+        for member in members:
+            if (lower := member["factor"]) is not None:
+                member["factor"] = lower[np.tri(len(lower), dtype=bool)]
         seats += [
             seat(["network", member | added], output, weight, share, 1)
             for member, weight, share in zip(members, weights, shares / shares.sum(), strict=True)
@@ -51,6 +54,8 @@ def _fitted_1_to_2(old: State) -> State:
             "y": data["y"] * scale + outputs["centre"],
             "noise_std": np.sqrt(data["noise"]) * scale if data["known"] else None,
             "numbers": np.arange(len(data["x"])),
+            "gradients": None,
+            "fidelity": None,
         }
     open_ends = np.repeat([[-np.inf], [np.inf]], n_outputs, axis=1)
     committee = {"seats": _seats_1_to_2(name, posterior, n_outputs), "disagreement": 0.0}
@@ -58,11 +63,13 @@ def _fitted_1_to_2(old: State) -> State:
     shape = shape and shape | {"network": _from_1_to_2("Network", shape["network"])}
     return {
         "posterior": name,
-        "encoder": inputs | {"floor": np.zeros(len(inputs["centre"]))},
+        "encoder": inputs
+        | {"floor": np.zeros(len(inputs["centre"])), "indicators": np.zeros((0, 3))},
+        "guided": np.arange(0),
         "transform": outputs | {"ends": open_ends, "bounds": open_ends},
         "committee": committee | {"reach": np.full((1, n_outputs), np.inf)},
         "calibration": {"flat": np.zeros(n_outputs)} | old["calibration"] | {"shape": shape},
-        "gaps": None,
+        **dict.fromkeys(["gaps", "modes", "fidelity", "lower"]),
         "cross_validation": scores | {"outliers": [], "notes": [], "predicted": None},
         "noise_known": old["noise_known"],
         "n_rows": old["n_rows"],
@@ -76,6 +83,7 @@ def _from_1_to_2(kind: str, state: State) -> State:
     if kind == "Classifier":
         inner, network = state["network"]
         return state | {"network": [inner, _from_1_to_2(inner, network)]}
+    state = state | {"columns": state["columns"] | {"categories": [], "integers": []}}
     if kind == "Surrogate":
         settings, fitted = state["settings"] | {"output_bounds": None}, state["fitted"]
         return state | {"settings": settings, "fitted": fitted and _fitted_1_to_2(fitted)}

@@ -57,10 +57,29 @@ def build_parser() -> Parser:
     names: dict[str, Any] = {"nargs": "+", "action": "extend", "metavar": "NAME"}
     command = add(commands.fit, model=False)
     command.add_argument("table", type=Path, help="CSV, aligned text or xlsx, with a header")
-    command.add_argument("--target", required=True, help="the output columns", **names)
+    command.add_argument(
+        "--target", required=True, help="the output columns; * stands for any text", **names
+    )
     command.add_argument("-o", "--output", type=Path, required=True, help="the model's file")
-    command.add_argument("--columns", help="the inputs (default: all other numbers)", **names)
+    command.add_argument("--columns", help="the inputs (default: the other columns)", **names)
     command.add_argument("--ignore", default=[], help="columns that are not inputs", **names)
+    command.add_argument(
+        "--categorical", default=[], help="inputs whose numbers are labels", **names
+    )
+    command.add_argument(
+        "--integer", default=[], help="inputs that take whole values only", **names
+    )
+    command.add_argument(
+        "--fidelity", metavar="NAME", help="the column that is higher for better runs"
+    )
+    command.add_argument(
+        "--gradient",
+        nargs=3,
+        action="append",
+        default=[],
+        metavar=("TARGET", "INPUT", "COLUMN"),
+        help="a column of derivatives that is not named like dTARGET/dINPUT; may be repeated",
+    )
     command.add_argument("--noise-std", type=float, help="if it is known (default: learned)")
     command.add_argument(
         "--bounds",
@@ -79,6 +98,7 @@ def build_parser() -> Parser:
     command.add_argument(
         "--level", type=float, default=0.95, help="of the interval (default: 0.95)"
     )
+    command.add_argument("--fidelity", type=int, help="to predict (default: the highest)")
     _table_options(command)
 
     add(commands.propagate, inputs=True).add_argument(
@@ -93,6 +113,15 @@ def build_parser() -> Parser:
     command.add_argument("--goal", choices=["error", "threshold", "minimum"])
     command.add_argument("--threshold", type=float, help="settle which inputs pass it")
     command.add_argument("--target", metavar="NAME", help="the output, if there are several")
+    command.add_argument(
+        "--cost",
+        nargs=2,
+        type=float,
+        action="append",
+        default=[],
+        metavar=("FIDELITY", "COST"),
+        help="once for each fidelity, to have the runs' fidelities chosen too",
+    )
 
     command = add(commands.export)
     command.add_argument("-o", "--output", type=Path, required=True, help="a folder")

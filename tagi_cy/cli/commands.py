@@ -12,11 +12,11 @@ lazy from scipy import stats
 
 import tagi_cy as tg
 from tagi_cy._core.model import Model
-from tagi_cy._utils.extras import import_extra
 from tagi_cy._utils.types import Array
 from tagi_cy.cli.distributions import read_inputs
-from tagi_cy.cli.numbers import input_columns, is_label, read_numbers
+from tagi_cy.cli.numbers import is_label, read_cells
 from tagi_cy.cli.report import MARK, page
+from tagi_cy.cli.runs import read_fit_table
 from tagi_cy.cli.tables import Table, find, read_table
 from tagi_cy.studies._checks import Study
 
@@ -38,7 +38,10 @@ def write_csv(names: Sequence[str], values: Array, labels: Sequence[Sequence[Any
     writer = csv.writer(sys.stdout, lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC)
     writer.writerow(map(_as_text, names))
     texts = ([_as_text(column[row]) for column in labels] for row in range(len(values)))
-    writer.writerows(text + row.tolist() for text, row in zip(texts, values, strict=True))
+    rows = (row.tolist() for row in values)
+    if values.dtype == object:
+        rows = ([_as_text(c) if isinstance(c, str | bool) else c for c in row] for row in rows)
+    writer.writerows(text + row for text, row in zip(texts, rows, strict=True))
 
 
 def _require_replaceable(path: Path, start: bytes) -> None:
@@ -69,13 +72,24 @@ def _table(options: Namespace, path: Path, wanted: Sequence[str]) -> tuple[Table
     return table, [find(name, table.names, path) for name in wanted]
 
 
+def _rows(options: Namespace, table: Table, columns: list[int], model: Model) -> Any:
+    """The first columns are the model's inputs."""
+    categories = model.categories.items()
+    words = {columns[k]: own for k, own in categories if any(type(a) in (str, bool) for a in own)}
+    return read_cells(table, columns, words, options.decimal)
+
+
 def _inputs(options: Namespace, study: Study) -> tg.Inputs:
     if options.inputs is not None:
-        return read_inputs(options.inputs, study.input_names)
+        return read_inputs(options.inputs, study.input_names, study.model.categories)
     if (bounds := study.model.bounds) is None:
         raise ValueError("The model has no training data to go by: pass --inputs.")
     say("Without --inputs, the inputs are uniform over the training data's range.")
-    marginals = (stats.uniform(low, high - low) if high > low else low for low, high in bounds.T)
+    marginals = [stats.uniform(low, high - low) if high > low else low for low, high in bounds.T]
+    for k in study.model.integer_inputs:
+        marginals[k] = stats.randint(np.ceil(bounds[0, k]), np.floor(bounds[1, k]) + 1)
+    for k, labels in study.model.categories.items():
+        marginals[k] = tg.Categorical(labels)
     return tg.Inputs(dict(zip(study.input_names, marginals, strict=True)))
 
 
@@ -89,32 +103,21 @@ def _end(text: str) -> float | None:
 def fit(options: Namespace) -> None:
     """Fit a surrogate to a table of runs, and print its cross-validated error."""
     _require_replaceable(options.output, b"arrays/0.npy")
-    table, named = _table(
-        options, options.table, [*options.target, *(options.columns or ()), *options.ignore]
-    )
-    if len(set(named)) < len(named):
-        raise ValueError("A column is named twice among --target, --columns and --ignore.")
-    targets, inputs = (
-        named[: len(options.target)],
-        named[len(options.target) :][: len(options.columns or ())],
-    )
-    inputs = inputs or input_columns(table, named)
-    names = [table.names[k] for k in inputs + targets]
-    advice = None if options.skip_failed else " Pass --skip-failed to leave out such runs."
-    values = read_numbers(table, inputs + targets, options.decimal, advice)
-    frame = import_extra("pandas", "cli").DataFrame(values, columns=names)
-    x, y = frame.iloc[:, : len(inputs)], frame.iloc[:, len(inputs) :]
+    runs = read_fit_table(options)
+    table, names = runs.table, list(runs.x.columns)
     for note in table.notes:
         say(note)
-    shown = ", ".join(names[: min(len(inputs), 20)]) + ", ..." * (len(inputs) > 20)
-    say(f"Fitting {len(values):,} runs of {len(inputs):,} inputs: {shown}.")
+    shown = ", ".join(names[:20]) + ", ..." * (len(names) > 20)
+    say(f"Fitting {len(runs.x):,} runs of {len(names):,} inputs: {shown}.")
     bounds = {
-        find(name, names[len(inputs) :], "--target"): (_end(low), _end(high))
+        find(name, list(runs.y.columns), "--target"): (_end(low), _end(high))
         for name, low, high in options.bounds
     }
-    y = y.iloc[:, 0] if len(targets) == 1 else y
     model = tg.Surrogate(output_bounds=bounds or None, seed=options.seed).fit(
-        x, y, options.noise_std, skip_failed=options.skip_failed
+        *(runs.x, runs.y.iloc[:, 0] if runs.y.shape[1] == 1 else runs.y, options.noise_std),
+        gradients=runs.gradients,
+        fidelity=runs.fidelity,
+        skip_failed=options.skip_failed,
     )
     model.save(options.output)
     if model.n_skipped:
@@ -131,13 +134,18 @@ def predict(options: Namespace) -> None:
     """Print the outputs' mean, std and interval for each row of a table, as CSV."""
     study = _study(options)
     table, columns = _table(options, options.table, study.input_names)
-    x = read_numbers(table, columns, options.decimal)
+    x, model = _rows(options, table, columns, study.model), study.model
     labels = [k for k in range(len(table.names)) if k not in columns and is_label(table, k)]
-    p = study.model.predict(x)
+    if options.fidelity is None:
+        p = model.predict(x)
+    elif isinstance(model, tg.Surrogate):
+        p = model.predict(x, fidelity=options.fidelity)
+    else:
+        raise ValueError("--fidelity is for a surrogate that was fitted with it.")
     results = np.stack([p.mean, p.std, *p.interval(options.level)], axis=-1).reshape(len(x), -1)
     for note in table.notes:
         say(note)
-    Study.of(study.model).check_range(x, "the rows")
+    Study.of(study.model).check_range(model._columns.rows(x, "x", model.n_inputs), "the rows")
     names = [f"{y}_{part}" for y in study.output_names for part in ("mean", "std", "low", "high")]
     names = [*(table.names[k] for k in labels), *study.input_names, *names]
     write_csv(names, np.hstack([x, results]), [table.cells[k].tolist() for k in labels])
@@ -172,8 +180,14 @@ def suggest(options: Namespace) -> None:
     study = _study(options)
     output = options.target and find(options.target, study.output_names, "The model")
     settings = {"threshold": options.threshold, "output": output, "seed": options.seed}
+    settings["costs"] = {int(level): cost for level, cost in options.cost} or None
+    if any(level % 1 for level, _ in options.cost):
+        raise ValueError("--cost takes a fidelity, which is a whole number, and then its cost.")
     x = tg.suggest(study.model, _inputs(options, study), options.n, options.goal, **settings)
-    write_csv(study.input_names, x)
+    if options.cost:
+        write_csv([*study.input_names, "fidelity"], np.column_stack([x[0].astype(object), x[1]]))
+    else:
+        write_csv(study.input_names, x)
 
 
 def export(options: Namespace) -> None:
@@ -189,7 +203,8 @@ def report(options: Namespace) -> None:
     inputs = _inputs(options, study)
     if options.test is not None:
         table, columns = _table(options, options.test, [*study.input_names, *study.output_names])
-        test = np.hsplit(read_numbers(table, columns, options.decimal), [len(study.input_names)])
+        x, y = np.hsplit(_rows(options, table, columns, study.model), [len(study.input_names)])
+        test = study.model._columns.rows(x, "x", x.shape[1]), y.astype(float)
     source = options.inputs.name if options.inputs else "uniform over the training data's range"
     options.output.write_text(
         page(options.model.name, study.model, inputs, source, test, options.seed), "utf-8"

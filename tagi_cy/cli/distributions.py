@@ -2,7 +2,7 @@
 
 import math
 import tomllib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,7 @@ lazy from scipy import stats
 
 from tagi_cy._utils.validation import real_number
 from tagi_cy.cli.tables import find, key
-from tagi_cy.studies import Inputs
+from tagi_cy.studies import Categorical, Inputs
 
 MOST_BYTES = 2**24
 
@@ -26,13 +26,20 @@ def _families() -> dict[str, tuple[tuple[str, ...], Callable[..., Any]]]:
 
     return {
         "uniform": (("low", "high"), lambda low, high: stats.uniform(low, high - low)),
+        "integer": (("low", "high"), lambda low, high: stats.randint(low, high + 1)),
         "normal": (("mean", "std"), stats.norm),
         "lognormal": (("mean", "std"), lognormal),
         "triangular": (("low", "mode", "high"), triangular),
     }
 
 
-def _marginal(entry: Any) -> Any:
+def _marginal(entry: Any, is_categorical: bool) -> Any:
+    if isinstance(entry, str | bool) and is_categorical:
+        return entry
+    if isinstance(entry, dict) and "categories" in entry:
+        if set(entry) - {"categories", "probabilities"}:
+            raise ValueError("categories go with probabilities, and nothing else")
+        return Categorical(entry["categories"], entry.get("probabilities"))
     if not isinstance(entry, dict):
         return real_number(entry, "a fixed input", -1e308)
     name = str(entry.get("distribution", "")).strip().lower()
@@ -74,7 +81,7 @@ def _correlation(pairs: Any, names: Sequence[str], path: Path) -> Any:
     return matrix
 
 
-def read_inputs(path: Path, names: Sequence[str]) -> Inputs:
+def read_inputs(path: Path, names: Sequence[str], categorical: Container[int] = ()) -> Inputs:
     if path.stat().st_size > MOST_BYTES:
         raise ValueError(f"{path} is over 16 MiB, so it is no list of distributions.")
     try:
@@ -93,7 +100,7 @@ def read_inputs(path: Path, names: Sequence[str]) -> Inputs:
         if (position := find(name, names, "The model")) in marginals:
             raise ValueError(f"{path} describes {names[position]!r} twice.")
         try:
-            marginals[position] = _marginal(entry)
+            marginals[position] = _marginal(entry, position in categorical)
         except (ValueError, TypeError, ArithmeticError) as error:
             raise ValueError(f"{path}, input {name!r}: {str(error).rstrip('.')}.") from None
     if missing := [name for k, name in enumerate(names) if k not in marginals]:

@@ -3,11 +3,13 @@
 import datetime
 import math
 import re
-from collections.abc import Sequence
+import unicodedata
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from tagi_cy._core.categories import Label
 from tagi_cy._utils.types import Array
 from tagi_cy.cli.tables import Table, key
 
@@ -49,7 +51,7 @@ def _is_number(cell: Any) -> bool:
     return any(_value(cell, decimal) is not None for decimal in GRAMMARS)
 
 
-def _decimal_mark(table: Table, columns: Sequence[int]) -> str:
+def decimal_mark(table: Table, columns: Sequence[int]) -> str:
     """From the first cell that only one mark explains. With none, 1.234 has a decimal point unless
     semicolons hint otherwise, and 1,234 is never guessed."""
     ambiguous = None
@@ -97,7 +99,7 @@ def read_numbers(
     table: Table, columns: Sequence[int], decimal: str | None, missing_advice: str | None = ""
 ) -> Array:
     """(rows, columns). A missing value is an error with that advice, or NaN if it is None."""
-    decimal = decimal or _decimal_mark(table, columns)
+    decimal = decimal or decimal_mark(table, columns)
     values = np.column_stack([_column(table, k, decimal, missing_advice) for k in columns])
     last, others = values[-1], values[:-1]
     if len(others) > 3 and len(columns) > 1 and np.any(last != 0):
@@ -119,6 +121,59 @@ def _holds_text(table: Table, column: int) -> bool:
         for c in cells
     )
     return 2 * sum(map(_is_number, bare)) < len(cells)
+
+
+def text_columns(table: Table, columns: Sequence[int]) -> list[int]:
+    return [column for column in columns if _holds_text(table, column)]
+
+
+def _spelling(label: object) -> str:
+    return "".join(unicodedata.normalize("NFKC", str(label)).casefold().split()).rstrip(".,;:")
+
+
+def _labels(table: Table, column: int, known: Sequence[Label], advice: str | None) -> list[Any]:
+    """Words that differ only in case, spaces or a last stop are refused in a fit, and matched
+    afterwards."""
+    spellings, labels = {_spelling(label): label for label in known}, list[Any]()
+    for line, cell in table.cells[column].items():
+        text, place = unicodedata.normalize("NFC", str(cell)), table.place(line, column)
+        if text in known:
+            labels.append(text)
+        elif _is_missing(cell) and text.casefold() not in ("none", "failed"):
+            if advice is not None:
+                raise ValueError(f"{place}: the value is missing ({text!r}).{advice}")
+            labels.append(None)
+        elif known and _spelling(text) not in spellings:
+            raise ValueError(
+                f"{place}: {text[:40]!r} is none of the categories {list(known[:20])}."
+            )
+        elif (label := spellings.setdefault(_spelling(text), text)) != text and not known:
+            raise ValueError(f"{place}: {text[:40]!r} is elsewhere spelt {label!r}. Choose one.")
+        else:
+            labels.append(label)
+    return labels
+
+
+def read_cells(
+    table: Table,
+    columns: Sequence[int],
+    words: Mapping[int, Sequence[Label]],
+    decimal: str | None,
+    missing_advice: str | None = "",
+) -> Any:
+    """As `read_numbers`, but an array of objects if some columns hold `words`. For each of those
+    it has the known labels, or none."""
+    numeric = [k for k, column in enumerate(columns) if column not in words]
+    if len(numeric) == len(columns):
+        return read_numbers(table, columns, decimal, missing_advice)
+    values = np.empty((len(table.cells), len(columns)), object)
+    if numeric:
+        values[:, numeric] = read_numbers(
+            table, [columns[k] for k in numeric], decimal, missing_advice
+        )
+    for column, known in words.items():
+        values[:, columns.index(column)] = _labels(table, column, known, missing_advice)
+    return values
 
 
 def is_label(table: Table, column: int) -> bool:
@@ -146,10 +201,7 @@ def _why_no_input(table: Table, column: int) -> str | None:
         return "dates"
     if not given.empty and _holds_text(table, column):
         if 1 < given.nunique() <= len(given) / 2 and len(given) > 0.9 * min(len(cells), 1000):
-            raise ValueError(
-                f"{table.path}: the column {name!r} has a few words that repeat, which may be an "
-                f"input that needs numbers. {advice}"
-            )
+            return None
         return "text"
     if not given.empty and all(re.fullmatch(r"\d+(\.0)?", str(cell)) for cell in given):
         steps = np.diff(given.astype(float))
@@ -162,13 +214,14 @@ def _why_no_input(table: Table, column: int) -> str | None:
     return None
 
 
-def input_columns(table: Table, taken: Sequence[int]) -> list[int]:
-    """All but those `taken` and those that label the runs, which the table's notes then list."""
+def input_columns(table: Table, taken: Collection[int], wanted: Collection[int] = ()) -> list[int]:
+    """All but those `taken` and those that label the runs, which the table's notes then list.
+    The `wanted` ones are no labels."""
     chosen = []
     for column, name in enumerate(table.names):
         if column in taken:
             continue
-        if reason := _why_no_input(table, column):
+        if column not in wanted and (reason := _why_no_input(table, column)):
             table.notes.append(f"The column {name!r} is no input ({reason}).")
         elif name == "":
             raise ValueError(f"{table.path}: its column {column + 1} has numbers but no name.")

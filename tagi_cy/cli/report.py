@@ -13,7 +13,7 @@ from tagi_cy import plot
 from tagi_cy._core.model import Model
 from tagi_cy._utils.extras import import_extra
 from tagi_cy._utils.types import Array
-from tagi_cy.studies import Inputs, propagate, sobol
+from tagi_cy.studies import Indices, Inputs, propagate, sobol
 from tagi_cy.studies._checks import Study
 from tagi_cy.studies._propagate import LEVELS
 from tagi_cy.surrogate import Surrogate, Validation
@@ -40,7 +40,7 @@ def _paragraph(text: str, kind: str = "text") -> str:
 
 def _table(corner: str, labels: Sequence[str], columns: dict[str, Any], form: str = ".5g") -> str:
     head = "".join(f"<th>{escape(name)}</th>" for name in (corner, *columns))
-    values = np.column_stack([np.ravel(column) for column in columns.values()])
+    values = np.column_stack([np.ravel(column)[:MOST_ROWS] for column in columns.values()])
     rows = "".join(
         f"<tr><td>{escape(label)}</td>{''.join(f'<td>{value:{form}}</td>' for value in row)}</tr>"
         for label, row in zip(labels[:MOST_ROWS], values, strict=False)
@@ -72,6 +72,22 @@ def _test_scores(study: Study, x: Array, y: Array) -> Validation:
     return Validation.of(y, (mean, np.sqrt(var)), gaussian_scores(y - mean, var), False, None)
 
 
+def _shown(study: Study) -> list[tuple[int, str]]:
+    """The outputs that get pictures: the first ones, or three along a field."""
+    names = study.output_names
+    places = [len(names) * k // 4 for k in (1, 2, 3)] if study.is_field else range(len(names))
+    return [(k, names[k]) for k in places[:MOST_OUTPUTS]]
+
+
+def _field(model: Model, at: Array, indices: Indices | None, names: Sequence[str]) -> Iterator[str]:
+    yield "<h2>The outputs as a whole</h2>"
+    yield _picture(functools.partial(plot.curve, model, at), "the outputs at the inputs' medians")
+    if indices is not None:
+        yield _picture(functools.partial(plot.sobol_along, indices), "Sobol' indices along them")
+        shares = {"first index": indices.aggregated_first, "total index": indices.aggregated_total}
+        yield _table("input", names, shares, ".4f")
+
+
 def _validation(study: Study, test: Sequence[Array] | None) -> Iterator[str]:
     model, names = study.model, study.output_names
     yield "<h2>Validation</h2>"
@@ -85,7 +101,7 @@ def _validation(study: Study, test: Sequence[Array] | None) -> Iterator[str]:
         return
     yield _paragraph(f"The {len(test[0]):,} test runs:")
     yield _scores(_test_scores(study, *test), names)
-    for k, name in enumerate(names[:MOST_OUTPUTS]):
+    for k, name in _shown(study):
         for draw in plot.parity, plot.calibration:
             yield _picture(
                 functools.partial(draw, model, *test, output=k), f"{draw.__name__} of {name}"
@@ -96,11 +112,12 @@ def page(
     title: str, model: Model, inputs: Inputs, source: str, test: Sequence[Array] | None, seed: int
 ) -> str:
     study, moments = Study.of(model, judge=False), propagate(model, inputs, seed=seed)
+    inputs = study.match(inputs)
     indices = sobol(model, inputs, seed=seed) if inputs.independent else None
     outputs, names, box = study.output_names, study.input_names, inputs.box()
     notes = dict.fromkeys(moments.notes + (indices.notes if indices else []))
     columns = {"mean": moments.mean, "std": moments.std}
-    columns |= {f"{level:.1%}": moments.quantile(level) for level in LEVELS}
+    columns |= {f"{level:.1%}": moments._quantile(level, MOST_ROWS) for level in LEVELS}
     parts = {
         "from the inputs": moments.input_var,
         "epistemic": moments.epistemic_var,
@@ -120,7 +137,10 @@ def page(
         _paragraph("The parts of the variance:"),
         _table("output", outputs, parts),
     ]
-    for k, output in enumerate(outputs[:MOST_OUTPUTS]):
+    at = inputs.from_normal(np.zeros((1, len(names))))
+    if len(outputs) > MOST_OUTPUTS:
+        body += _field(model, at, indices, names)
+    for k, output in _shown(study):
         body.append(f"<h2>{escape(output)}</h2>")
         body.append(
             _picture(
@@ -141,14 +161,13 @@ def page(
             shares = {"first index": first[order], "total index": total[order]}
             body.append(_table("input", [names[int(j)] for j in order], shares, ".4f"))
         body.append(_paragraph("Along single inputs, with the others at their medians:"))
-        at = inputs.from_normal(np.zeros((1, len(names))))
         for j in order[box[0, order] < box[1, order]][:SLICES]:
             draw = functools.partial(
                 plot.prediction, model, j, at=at, limits=box[:, j].tolist(), output=k
             )
             body.append(_picture(draw, f"{output} along {names[j]}"))
-    if len(outputs) > MOST_OUTPUTS:
-        body.append(_paragraph(f"Only the first {MOST_OUTPUTS} outputs have pictures."))
+    if len(outputs) > (count := len(_shown(study))):
+        body.append(_paragraph(f"Only {count} of the {len(outputs):,} outputs have pictures."))
     head = f'<meta charset="utf-8">{MARK}<meta name="viewport" content="width=device-width">'
     head += f"<title>{escape(title)}</title><style>{STYLE}</style>"
     return (

@@ -8,21 +8,31 @@ from pathlib import Path
 from string import Template
 from urllib.parse import quote
 
+from tagi_cy._core.categories import Categories, codes_of
 from tagi_cy._core.cubature import TOLERANCE
 from tagi_cy._kernels.simd.baseline import logistic_mixture
 from tagi_cy._network import Network
-from tagi_cy.export.tables import Tables, numbers
+from tagi_cy.export.tables import MOST_PROPAGATED, Tables, numbers
 from tagi_cy.surrogate import Surrogate
 
 MARK = "Written by tagi_cy.export_c. Export again rather than edit it."
 
 
-def _listing(names: Sequence[str] | None, letter: str, count: int, start: str) -> str:
+def _listing(
+    names: Sequence[str] | None, letter: str, count: int, start: str, categories: Categories
+) -> str:
     """Percent-encoding leaves no character that could end a comment or a line."""
-    shown = (
-        quote(name, " ()[],+=")[:90] for name in names or (f"{letter}{k}" for k in range(count))
-    )
-    return "\n".join(f"{start}   {name}" for name in shown)
+
+    def shown(text: object) -> str:
+        return quote(str(text), " ()[],+=")[:90]
+
+    lines = []
+    for k, name in enumerate(names or (f"{letter}{k}" for k in range(count))):
+        lines.append(f"{start}   {shown(name)}")
+        labels = categories.get(k, ())
+        pairs = zip(codes_of(labels).tolist(), labels, strict=True)
+        lines += [f"{start}     {code} for {shown(label)}" for code, label in pairs]
+    return "\n".join(lines)
 
 
 def _template(name: str) -> Template:
@@ -58,10 +68,10 @@ def export_c(
         "NAME": name.upper(),
         "n_inputs": x,
         "n_outputs": y,
-        "c_inputs": _listing(model.input_names, "x", x, " *"),
-        "c_outputs": _listing(model.output_names, "y", y, " *"),
-        "fortran_inputs": _listing(model.input_names, "x", x, "!"),
-        "fortran_outputs": _listing(model.output_names, "y", y, "!"),
+        "c_inputs": _listing(model.input_names, "x", x, " *", model.categories),
+        "c_outputs": _listing(model.output_names, "y", y, " *", {}),
+        "fortran_inputs": _listing(model.input_names, "x", x, "!", model.categories),
+        "fortran_outputs": _listing(model.output_names, "y", y, "!", {}),
         "activations": _template("activations.c").substitute(
             {key: numbers(table) for key, table in constants.items()}
         ),
@@ -70,6 +80,7 @@ def export_c(
         "propagation": _template("propagation.c").template,
         "data": tables.source(),
         **tables.sizes,
+        "most_propagated": MOST_PROPAGATED,
         "work": tables.work,
         "propagate_work": tables.propagate_work,
     }

@@ -5,29 +5,33 @@ from typing import Any
 
 import numpy as np
 
+from tagi_cy._core.categories import codes_of
 from tagi_cy._core.compile import is_dense
 from tagi_cy._core.cubature import checked_tolerance, direction_numbers
 from tagi_cy._core.propagation import Propagator
 from tagi_cy._network import Network
 from tagi_cy._results import BY_POINTS
-from tagi_cy._utils.types import RULES, Array
+from tagi_cy._utils.types import RULES, Array, State
 from tagi_cy.layers import Activation, Layer, Linear
 from tagi_cy.surrogate import Surrogate
 from tagi_cy.surrogate.member import Description
 
 MOST_NUMBERS = 20_000_000
+MOST_PROPAGATED = 2048  # outputs of a surrogate, whose covariance costs their square a point
 NO_NET = "{0, 0, 0, 0, NULL, 0}"
 # The fields of the templates' Model and Member, in order. A name's default is NULL, or follows =.
 MODEL = """
-    x_centre x_inverse x_floor y_centre y_scale y_limits n_nodes=0 nodes node_weights epistemic flat
-    noise noise_head n_members=0 members inverse_reach disagreement=0 n_bulges=0 n_products=0 bulges
-    products gap_variances shape=net shape_slopes shape_means by_layers=0
-    is_network=0 is_uncertain=1 is_calibrated=0 tolerance=0 bits=0 directions
+    n_rows=0 n_out=0 n_groups=0 n_columns=0 widest=0 scratch=0 lower n_guides=0 guides loadings
+    offset shares_noise=0 x_centre x_inverse x_floor n_indicators=0 indicators y_centre y_scale
+    y_limits n_nodes=0 nodes node_weights epistemic flat noise noise_head n_members=0 members
+    inverse_reach disagreement=0 n_bulges=0 n_products=0 bulges products gap_variances shape=net
+    shape_slopes shape_means n_codes=0 codes by_layers=0 is_network=0 is_uncertain=1 is_calibrated=0
+    tolerance=0 bits=0 directions
 """
 MEMBER = """
-    kind=0 group=0 first=0 width=0 weight variance_weight n_in=0 chosen rest net=net size=0 factor
-    warps=0 kappas floor=0 ceiling=0 shift=0 scale=0 n_bases=0 bases variances trend order=0 rank=0
-    n_centres=0 origin metric centres weights whitening signal=0 misfit=0
+    kind=0 group=0 first=0 width=0 weight variance_weight n_in=0 n_all=0 chosen rest net=net size=0
+    factor warps=0 kappas floor=0 ceiling=0 shift=0 scale=0 n_bases=0 bases variances trend order=0
+    rank=0 n_centres=0 origin metric centres weights whitening signal=0 misfit=0
 """
 
 
@@ -47,26 +51,23 @@ class Tables:
 
     def __init__(self, model: Network | Surrogate, tolerance: float | None) -> None:
         self.declarations: list[str] = []
-        self.members: list[str] = []
-        self.sizes = dict.fromkeys(("tape", "extra", "n_groups", "n_columns", "widest"), 0)
-        self.count = 0
-        x, y, sizes = model.n_inputs, model.n_outputs, self.sizes
+        self.sizes, self.count, self.scratch = {"tape": 0, "extra": 0}, 0, 0
+        x, y = self.n_inputs, _ = model.n_inputs, model.n_outputs
         fields = (
             self._network(model, tolerance)
             if isinstance(model, Network)
-            else self._surrogate(model)
+            else model._fitted.description()
         )
         if tolerance is not None or isinstance(model, Surrogate):
             directions = direction_numbers(x, tolerance := checked_tolerance(tolerance))
             fields |= {"tolerance": tolerance, "bits": len(directions)}
             fields["directions"] = directions.T[: x + 1]
-        members = self._declare("Member", ",\n    ".join(self.members))
-        self.model = self._struct(
-            MODEL, fields | {"n_members": len(self.members), "members": members}
-        )
-        self.work = sizes["tape"] + sizes["extra"] + (2 + sizes["widest"]) * x
-        self.work += 2 * sizes["n_columns"] + 4 * (sizes["n_groups"] + 1) * y
-        self.propagate_work = self.work + x * (x + 2) + y * (69 + 3 * x + 2 * y)
+        codes = [(k, code) for k, labels in model.categories.items() for code in codes_of(labels)]
+        self.model = self._model(fields | {"n_codes": len(codes), "codes": np.array(codes)})
+        self.work = self.sizes["tape"] + self.sizes["extra"] + self.scratch
+        self.propagate_work = self.work + x * (x + 2)
+        if y <= MOST_PROPAGATED or isinstance(model, Network):
+            self.propagate_work += y * (69 + 3 * x + 2 * y)
         if isinstance(model, Network):
             wide = max(model._plan.widths)
             self.propagate_work = max(self.propagate_work, wide * (16 + 2 * wide + x + 512))
@@ -124,13 +125,28 @@ class Tables:
     def _at_least(self, **sizes: int) -> None:
         self.sizes |= {name: max(self.sizes[name], size) for name, size in sizes.items()}
 
-    def _member(self, description: Description, n_inputs: int, **seat: Any) -> None:
+    def _member(self, description: Description, n_inputs: int, seat: State) -> str:
         kind, network, fields = description
-        width, given = len(seat["weight"]), {"kind": kind, "n_in": n_inputs} | fields | seat
-        self.sizes["n_columns"] += width
-        self._at_least(extra=int(fields.get("size", 0)), widest=width, n_groups=seat["group"] + 1)
-        given |= {"width": width} | ({"net": network} if network else {})
-        self.members.append(self._struct(MEMBER, given))
+        given = {"kind": kind, "n_in": n_inputs, "width": len(seat["weight"])} | fields | seat
+        self._at_least(extra=int(fields.get("size", 0)))
+        return self._struct(MEMBER, given | ({"net": network} if network else {}))
+
+    def _model(self, fields: State) -> str:
+        """From a part's description, whose `members` are pairs of their own and their seat's. Its
+        scratch follows that of the part below."""
+        if (lower := fields.pop("lower", None)) is not None:
+            fields["lower"] = self._declare("Model", self._model(lower.description()))
+            self.scratch += lower.widths[1] * self.n_inputs
+        rows, y, members = fields["n_rows"], len(fields["y_scale"]), fields.pop("members", [])
+        widths = [len(seat["weight"]) for _, seat in members]
+        if members:
+            structs = (self._member(description, rows, seat) for description, seat in members)
+            fields["members"] = self._declare("Member", ",\n    ".join(structs))
+        groups, widest = len(fields.get("inverse_reach", ())), max(widths, default=0)
+        fields |= {"n_out": y, "n_groups": groups, "n_columns": sum(widths), "widest": widest}
+        fields |= {"n_members": len(members), "scratch": self.scratch}
+        self.scratch += (3 + widest) * rows + 2 * sum(widths) + (4 * groups + 6) * y
+        return self._struct(MODEL, fields)
 
     def _network(self, network: Network, tolerance: float | None) -> dict[str, Any]:
         for index, layer in enumerate(network.layers):
@@ -139,10 +155,10 @@ class Tables:
                     f"Only dense networks can be exported, and layer {index} is {layer}."
                 )
         x, y = np.ones(network.n_inputs), np.ones(network.n_outputs)
-        description = Description("DIAGONAL", network, {})
-        self._member(description, len(x), group=0, weight=y, variance_weight=y)
-        fields: dict[str, Any] = {"x_centre": 0 * x, "x_inverse": x, "x_floor": 0 * x}
-        fields |= {"y_centre": 0 * y, "y_scale": y, "inverse_reach": 0 * y}
+        member = Description("DIAGONAL", network, {}), {"weight": y, "variance_weight": y}
+        fields: State = {"n_rows": len(x), "members": [member], "inverse_reach": 0 * y[None]}
+        fields |= {"x_centre": 0 * x, "x_inverse": x, "x_floor": 0 * x}
+        fields |= {"y_centre": 0 * y, "y_scale": y}
         if (head := network._head) is not None:
             fields["noise_head"] = self._declare("Layer", self._layer(head, head.n_inputs))
         factor, added = (y, 0 * y) if (found := network._lack_of_fit()) is None else found
@@ -152,25 +168,3 @@ class Tables:
         fields |= {"is_network": 1, "is_uncertain": int(plan.var.any())}
         fields |= {"is_calibrated": int(found is not None)}
         return fields | {"epistemic": factor, "flat": added, "noise": network._noise[:, 0]}
-
-    def _surrogate(self, model: Surrogate) -> dict[str, Any]:
-        """Each part gives its own fields."""
-        fitted = model._fitted
-        for member, kind, first, weight, own in fitted.committee.seats:
-            seat = {
-                "group": kind,
-                "first": first,
-                "weight": weight,
-                "variance_weight": own[: own.any() * len(own)],
-            }
-            self._member(member.description(), model.n_inputs, **seat)
-        fields: dict[str, Any] = {}
-        for part in (
-            fitted.encoder,
-            fitted.transform,
-            fitted.committee,
-            fitted.calibration,
-            fitted.gaps,
-        ):
-            fields |= part.description() if part else {}
-        return fields

@@ -1,5 +1,6 @@
 """The questions that an engineer asks of any model."""
 
+from tagi_cy.studies._categorical import Categorical
 from tagi_cy.studies._exceedance import Exceedance, exceedance
 from tagi_cy.studies._gradient import Gradient, gradient
 from tagi_cy.studies._inputs import Inputs
@@ -10,6 +11,7 @@ from tagi_cy.studies._sobol import Indices, sobol
 from tagi_cy.studies._suggest import suggest
 
 __all__ = [
+    "Categorical",
     "Exceedance",
     "Gradient",
     "Indices",

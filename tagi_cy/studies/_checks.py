@@ -2,16 +2,18 @@
 
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from tagi_cy._core.model import Model, ReliabilityWarning
-from tagi_cy._utils.types import Array
+from tagi_cy._utils.types import Array, Indices
 from tagi_cy.studies._inputs import Inputs
 
 LEAST_Q2 = 0.8
+MOST_OUTPUTS = 2048  # of any model, beyond which they count as a field
+FIELD_SHARE = 0.9  # of its outputs, for which a tolerance or a score must hold
 
 
 def position(key: int | str | None, names: Sequence[str], what: str) -> int:
@@ -33,6 +35,7 @@ class Study:
     output_names: Sequence[str]
     notes: list[str]
     judges: bool  # whether a poor model is worth a note
+    is_field: bool
 
     @classmethod
     def of(cls, model: Model, judge: bool = True) -> Study:
@@ -44,12 +47,33 @@ class Study:
             model.output_names or [f"y{k}" for k in range(model.n_outputs)],
             [],
             judge,
+            model.n_outputs > MOST_OUTPUTS or model.narrowed(np.arange(1)) is not None,
         )
         q2 = model.expected_q2()
-        if judge and q2 is not None and q2.min() < LEAST_Q2:
+        if judge and q2 is not None and -study.worst(-q2) < LEAST_Q2:
             name = study.output_names[int(q2.argmin())]
-            study.note(f"The model fits {name} badly: its cross-validated Q2 is {q2.min():.2f}.")
+            more = f", and {np.sum(q2 < LEAST_Q2) - 1:,} more outputs," if study.is_field else ""
+            study.note(
+                f"The model fits {name}{more} badly: its cross-validated Q2 is {q2.min():.2f}."
+            )
         return study
+
+    def worst(self, values: Array) -> float:
+        """The greatest of an array whose last axis is the outputs. A field nearly always has some
+        outputs that hardly vary, so there it is an upper quantile over them."""
+        each = values.reshape(-1, values.shape[-1]).max(axis=0)
+        return float(np.quantile(each, FIELD_SHARE) if self.is_field else each.max())
+
+    def focused(self, outputs: Indices) -> tuple[Study, Indices]:
+        """A study that is cheaper if only those outputs are wanted, and their places in it."""
+        if (model := self.model.narrowed(outputs)) is None:
+            return self, outputs
+        names = [self.output_names[k] for k in outputs.tolist()]
+        return replace(self, model=model, output_names=names), np.arange(len(outputs))
+
+    def on_output(self, key: int | str | None) -> tuple[Study, int]:
+        study, places = self.focused(np.array([position(key, self.output_names, "output")]))
+        return study, int(places[0])
 
     def note(self, text: str) -> None:
         self.notes.append(text)
@@ -65,6 +89,7 @@ class Study:
         if len(inputs) != self.model.n_inputs:
             raise ValueError(f"The model has {self.model.n_inputs} inputs, not {len(inputs)}.")
         self.input_names = inputs.names or self.input_names
+        inputs = inputs.coded_for(self.model.categories, self.input_names)
         self.check_range(inputs.sample(256, "random"), "the inputs")
         return inputs
 
@@ -100,10 +125,11 @@ class Study:
 def table(corner: str, labels: Sequence[str], columns: dict[str, Any], *footer: str) -> str:
     """Aligned text, with a row for each of the first 50 labels."""
     width = max(len(label) for label in (corner, *labels[:50]))
-    values = np.column_stack([np.ravel(column)[:50] for column in columns.values()])
+    values = zip(*(np.ravel(column)[:50] for column in columns.values()), strict=True)
     lines = [f"{corner:<{width}}" + "".join(f"{name:>15}" for name in columns)]
     lines += [
-        f"{label:<{width}}" + "".join(f"{value:15.5g}" for value in row)
+        f"{label:<{width}}"
+        + "".join(f"{v!s:>15}" if isinstance(v, str | bool) else f"{v:15.5g}" for v in row)
         for label, row in zip(labels, values, strict=False)
     ]
     return "\n".join(lines + [f"and {len(labels) - 50:,} more"] * (len(labels) > 50) + list(footer))

@@ -8,7 +8,7 @@ import numpy as np
 from tagi_cy._core.model import Model
 from tagi_cy._utils.points import normal_points, sobol_engine
 from tagi_cy._utils.types import Array
-from tagi_cy.studies._checks import Study, position
+from tagi_cy.studies._checks import Study
 from tagi_cy.studies._inputs import Inputs
 from tagi_cy.studies._sampling import REPLICATES, error_of
 
@@ -89,7 +89,7 @@ def exceedance(
     It is found by subset simulation, which assumes no shape of the tail, and reaches 1e-10.
     """
     study, margin = Study.of(model), signed_margin(threshold, below)
-    inputs, k = study.match(inputs), position(output, study.output_names, "output")
+    inputs, (study, k) = study.match(inputs), study.on_output(output)
 
     def at_mean(u: Array) -> Array:
         return margin(study.mean(inputs.from_normal(u))[:, k])
@@ -109,8 +109,11 @@ def exceedance(
     region, u = subset_simulation(at_worst, len(inputs), 2**13, [seed, REPLICATES])
     low = high = probability
     if len(u):
+        u = u[:: 1 + len(u) // 1024] if study.is_field else u  # whose draws are costly
         x = inputs.from_normal(u)
-        draws = (model.draw(seed + draw)(x).reshape(len(x), -1)[:, k] for draw in range(DRAWS))
+        draws = (
+            study.model.draw(seed + draw)(x).reshape(len(x), -1)[:, k] for draw in range(DRAWS)
+        )
         shares, base = [np.mean(margin(y) > 0) for y in draws], np.mean(at_mean(u) > 0)
         unit = probability / base if base * len(u) >= 100 else region
         low, high = unit * np.quantile(shares, [0.025, 0.975])

@@ -35,7 +35,7 @@ def gradient(model: Model, x: ArrayLike | Inputs, *, seed: int = 0) -> Gradient:
     """
     study = Study.of(model)
     if not isinstance(x, Inputs):
-        points = check.as_rows(x, "x", model.n_inputs, model.input_names)
+        points = model._columns.rows(x, "x", model.n_inputs)
         study.check_range(points, "the points")
         return Gradient(study, model.jacobian(points), model.jacobian_var(points))
     points = study.match(x).sample(2**13, "sobol", seed=seed)
@@ -45,5 +45,6 @@ def gradient(model: Model, x: ArrayLike | Inputs, *, seed: int = 0) -> Gradient:
         slopes = model.jacobian(points[rows]) - first
         sums += slopes.sum(axis=0), np.sum(slopes**2, axis=0)
     mean, second = sums / len(points)
-    epistemic = model.jacobian_var(points[:256]).mean(axis=0)
+    parts = (points[:256][rows] for rows in check.slabs(256, first.size))
+    epistemic = sum(model.jacobian_var(part).sum(axis=0) for part in parts) / 256
     return Gradient(study, first + mean, np.maximum(second - mean**2, 0) + epistemic)

@@ -10,17 +10,21 @@ from numpy.typing import ArrayLike
 lazy from scipy.special import ndtr, ndtri
 lazy from scipy.stats import qmc
 
+from tagi_cy._core.categories import Categories
 from tagi_cy._core.propagation import read_covariance
 from tagi_cy._utils import validation as check
 from tagi_cy._utils.points import sobol_engine, square_root, unit_points
 from tagi_cy._utils.types import Array, Names
+from tagi_cy.studies._categorical import Categorical
 
 
 class _Marginal:
     """One input as a function of its normal score. `affine` is (mean, std) if it is Gaussian."""
 
     def __init__(self, given: Any) -> None:
-        self.given = given
+        self.given = given = Categorical([given]) if isinstance(given, str | bool) else given
+        kinds = type(getattr(given, "dist", given)).__mro__
+        self.integer = any(k.__name__ in ("rv_discrete", "DiscreteDistribution") for k in kinds)
         self.affine: tuple[float, float] | None = None
         family = getattr(getattr(given, "dist", None), "name", type(given).__name__)
         if isinstance(given, numbers.Real):
@@ -35,7 +39,7 @@ class _Marginal:
                 self.affine = float(given.mean()), float(given.std())
         else:
             raise TypeError(
-                f"A marginal must be a scipy.stats distribution or a number: {given!r}."
+                f"A marginal must be a scipy.stats distribution, Categorical or value: {given!r}."
             )
         if family in ("uniform", "Uniform"):  # SciPy's own checks take ten times as long as these
             low, high = given.support()
@@ -66,14 +70,15 @@ class _Marginal:
 class Inputs:
     """Marginals joined by a Gaussian copula.
 
-    `marginals` is a list, or a dict by name, of scipy.stats distributions and fixed numbers.
-    `correlation` is that of their normal scores; without it they are independent.
+    `marginals` is a list, or a dict by name, of scipy.stats distributions, `Categorical` ones and
+    fixed values. `correlation` is that of their normal scores; without it they are independent.
     """
 
     def __init__(
         self, marginals: Sequence[Any] | Mapping[str, Any], correlation: ArrayLike | None = None
     ) -> None:
         self.names: Names = None
+        self._coded = False  # whether samples have a model's numbers in place of labels
         if isinstance(marginals, Mapping):
             self.names, marginals = tuple(marginals), list(marginals.values())
         self._marginals = [_Marginal(marginal) for marginal in marginals]
@@ -145,10 +150,71 @@ class Inputs:
             ends.append(support if np.isfinite(support).all() else quantiles)
         return np.transpose(ends)
 
+    @property
+    def categorical(self) -> dict[int, Categorical]:
+        """Those marginals, by position."""
+        return {
+            k: m.given for k, m in enumerate(self._marginals) if isinstance(m.given, Categorical)
+        }
+
+    def level_counts(self) -> Array:
+        """(X,): how many values a categorical or integer input has in `box`, and otherwise zero."""
+        spans, counts = np.ptp(self.box(), axis=0), np.zeros(len(self))
+        for k, marginal in enumerate(self._marginals):
+            counts[k] = (
+                len(self.categorical[k].codes)
+                if k in self.categorical
+                else marginal.integer * (spans[k] + 1)
+            )
+        return counts
+
+    def from_box(self, unit: Array) -> Array:
+        """The inputs (n, X) at points of the unit cube that is stretched over `box`. Categories and
+        integers each get an equal part of their side."""
+        (low, high), counts = self.box(), self.level_counts()
+        places = np.minimum(np.floor(unit * counts), counts - 1).clip(0)
+        x = low + np.where(counts > 0, places, unit * (high - low))
+        for k, marginal in self.categorical.items():
+            x[:, k] = marginal.codes[places[:, k].astype(int)]
+        return np.asarray(x)
+
+    def labelled(self, x: Array) -> Any:
+        """Rows with labels in place of their codes: an array of objects, unless all are numbers."""
+        if all(type(a) in (int, float) for m in self.categorical.values() for a in m.labels):
+            return x
+        result = x.astype(object)
+        for k, marginal in self.categorical.items():
+            labels = np.array(marginal.labels, object)[marginal.probabilities > 0]
+            result[:, k] = labels[(x[:, k, None] == marginal.codes).argmax(axis=1)]
+        return result
+
+    def coded_for(self, categories: Categories, names: Sequence[str]) -> Inputs:
+        """With the numbers that stand for the labels in a model of those categories."""
+        result = copy.copy(self)
+        result._marginals, result._coded = list(self._marginals), True
+        for k, (marginal, name) in enumerate(zip(self._marginals, names, strict=True)):
+            given = marginal.given
+            if k in categories:
+                if marginal.affine and not marginal.affine[1]:
+                    given = Categorical([given])
+                if not isinstance(given, Categorical):
+                    raise ValueError(
+                        f"{name} is categorical, so its marginal must be a Categorical."
+                    )
+                result._marginals[k] = _Marginal(given.coded_as(categories[k], name))
+            elif isinstance(given, Categorical) and any(isinstance(a, str) for a in given.labels):
+                raise ValueError(f"The model takes numbers for {name}, not {given}.")
+        return result
+
     def sample(
         self, n: int, method: Literal["lhs", "sobol", "random"] = "lhs", *, seed: int = 0
-    ) -> Array:
-        """A design (n, X): a Latin hypercube, scrambled Sobol' points, or plain random ones."""
+    ) -> Any:
+        """A design (n, X): a Latin hypercube, scrambled Sobol' points, or plain random ones. With
+        categories of text or booleans, it is an array of objects that has their labels."""
+        x = self._design(n, method, seed)
+        return x if self._coded else self.labelled(x)
+
+    def _design(self, n: int, method: str, seed: int) -> Array:
         check.one_of(method, "method", ("lhs", "sobol", "random"))
         n, rng = check.whole_number(n, "n"), np.random.default_rng(seed)
         if method == "random":

@@ -8,7 +8,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 lazy from scipy.special import chdtri
 
+from tagi_cy._core.categories import code_of
 from tagi_cy._core.model import Model
+from tagi_cy._runtime.limits import require_memory
 from tagi_cy._utils import validation as check
 from tagi_cy._utils.points import normal_points, sobol_engine, square_root, white_points
 from tagi_cy._utils.types import Array
@@ -16,6 +18,7 @@ from tagi_cy.studies._checks import Study, position, table
 from tagi_cy.studies._inputs import Inputs
 
 RESTARTS = 6
+FEW_OUTPUTS = 8  # whose errors are taken to be independent
 MOST_ITERATIONS = 100
 
 
@@ -64,7 +67,7 @@ def _condition(
         cross = points.T @ (values - centre) / len(points)
         missed = values - centre - points @ cross
         slope = np.linalg.solve(root, cross).T
-        scatter = np.diag(noise(mean)) + missed.T @ missed / len(points)
+        scatter = noise(mean) + missed.T @ missed / len(points)
         innovation, total = slope @ mean - centre, slope @ slope.T + scatter
         gain = np.linalg.solve(total, slope).T
         step, kept = gain @ innovation - mean, np.eye(width) - gain @ slope
@@ -79,7 +82,7 @@ def _condition(
         share = pace / max(1, np.max(abs(step)) / 2)
         mean, cov = mean + share * step, cov + share * (new_cov - cov)
     surprise = float(innovation @ np.linalg.solve(total, innovation))
-    misfit = max(surprise, float(np.sum(centre**2 / (noise(mean) + 1e-12 * np.diag(total)))) / 4)
+    misfit = max(surprise, float(np.sum(centre**2 / np.diag(noise(mean) + 1e-12 * total))) / 4)
     return _Belief(mean, cov, surprise + np.linalg.slogdet(total)[1], misfit, bool(change < 1e-2))
 
 
@@ -89,7 +92,7 @@ def infer_inputs(
     prior: Inputs,
     noise_std: ArrayLike | None = None,
     *,
-    fixed: Mapping[Any, float] | None = None,
+    fixed: Mapping[Any, Any] | None = None,
     seed: int = 0,
 ) -> Inference:
     """The posterior of the inputs, given the outputs `y` (Y,), with NaN for those not measured.
@@ -100,9 +103,15 @@ def infer_inputs(
     """
     study = Study.of(model)
     prior, n_outputs = study.match(prior), model.n_outputs
-    prior = prior.given(
-        {position(k, study.input_names, "fixed"): v for k, v in (fixed or {}).items()}
-    )
+    known = {position(k, study.input_names, "fixed"): v for k, v in (fixed or {}).items()}
+    for k, marginal in prior.categorical.items():
+        name, labels = study.input_names[k], model.categories.get(k, marginal.labels)
+        if k not in known and len(marginal.codes) > 1:
+            raise ValueError(
+                f"{name} is categorical, and has no Gaussian posterior: put it in fixed."
+            )
+        known[k] = code_of(known[k], labels, name) if k in known else marginal.codes[0]
+    prior = prior.given(known)
     if isinstance(y, Mapping):
         by_position = {position(key, study.output_names, "y"): value for key, value in y.items()}
         y = [by_position.get(k, np.nan) for k in range(n_outputs)]
@@ -114,20 +123,37 @@ def infer_inputs(
         noise_std = check.as_stds(noise_std, "noise_std", 1, n_outputs, model.output_names)
         check.require_non_negative(noise_std, "noise_std")
 
+    measured = np.flatnonzero(seen)
+    require_memory(
+        8.0 * len(measured) * (8 * len(measured) + 16384),
+        f"{len(measured):,} measured outputs",
+        "Pass NaN for most.",
+    )
+    study, places = study.focused(measured)
+
     def residual(u: Array) -> Array:
-        return np.asarray(study.mean(prior.from_normal(u)) - target)[:, seen]
+        return np.asarray(study.mean(prior.from_normal(u))[:, places] - target[:, measured])
 
     u = normal_points(sobol_engine(len(prior), seed), 4096)
     values = residual(u)
     spread = values.var(axis=0)
 
     def noise(point: Array) -> Array:
-        _, epistemic, own = study.moments(prior.from_normal(point[None]))
-        total = epistemic + (own if noise_std is None else np.square(noise_std))
-        return np.asarray(total[0, seen] + 1e-14 * spread + 1e-300)
+        """A covariance. A field's errors go together, but its few modes do not span them all."""
+        p = study.model.predict(prior.from_normal(point[None]))
+        epistemic, own, var = (np.ravel(a)[places] for a in (p.epistemic_var, p.noise_var, p.var))
+        if noise_std is not None:
+            own = np.broadcast_to(np.square(noise_std), target.shape)[0, measured]
+        cov = np.diag(epistemic + own + 1e-14 * spread + 1e-300)
+        if len(measured) > FEW_OUTPUTS:
+            share = 1 if noise_std is None else np.sqrt(epistemic / (var + 1e-300))[:, None]
+            cov += (factor := share * p.cov_factor[0, places]) @ factor.T
+        return cov
 
     # Start from likely points that come near the target and lie apart.
-    costs = np.sum(values**2 / (noise(u[0] * 0) + 0.01 * spread), axis=1) + np.sum(u**2, axis=1)
+    costs = np.sum(values**2 / (np.diag(noise(u[0] * 0)) + 0.01 * spread), axis=1) + np.sum(
+        u**2, axis=1
+    )
     beliefs, points = [], white_points(len(prior), 128, seed)
     for _ in range(RESTARTS):
         start = u[costs.argmin()]

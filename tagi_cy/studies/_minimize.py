@@ -2,13 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from tagi_cy._core.model import Model
 from tagi_cy._utils.points import sobol_engine
 from tagi_cy._utils.types import Array
-from tagi_cy.studies._checks import Study, position, table
+from tagi_cy.studies._checks import Study, table
 from tagi_cy.studies._inputs import Inputs
 
 RESTARTS = 8
@@ -17,7 +18,7 @@ MOST_ITERATIONS = 100
 
 @dataclass(frozen=True, repr=False)
 class Minimum:
-    x: Array
+    x: Any  # (X,), with labels for categorical inputs
     value: float
     std: float  # the epistemic std of that value
     converged: bool
@@ -60,6 +61,23 @@ def _descend(
     return best, False, point
 
 
+def _search(
+    value: Callable[[Array], Array], slope: Callable[[Array], Array], point: Array, counts: Array
+) -> tuple[float, bool, Array]:
+    """Descents, in turn with the best change of one input that has those counts of levels."""
+    for _ in range(MOST_ITERATIONS):
+        best, converged, point = _descend(value, slope, point)
+        trials = [point]
+        for k in np.flatnonzero(counts):
+            steps = np.unique(np.geomspace(1, counts[k], 256).round()) / counts[k]
+            trials += list(point + np.outer(np.append(steps, -steps), np.arange(len(point)) == k))
+        values = value(points := np.clip(trials, 0, 1))
+        if values.min() >= min(best, values[0]):
+            return best, converged, point
+        point = points[values.argmin()]
+    return float(values.min()), False, point
+
+
 def minimize(
     model: Model,
     inputs: Inputs,
@@ -70,26 +88,32 @@ def minimize(
 ) -> Minimum:
     """The least, or greatest, predicted output within the inputs' `box()`."""
     study = Study.of(model)
-    low, high = study.match(inputs).box()
-    k, sign = position(output, study.output_names, "output"), -1 if maximize else 1
+    inputs, (study, k), sign = study.match(inputs), study.on_output(output), -1 if maximize else 1
+    (low, high), counts = inputs.box(), inputs.level_counts()
+
+    def at(unit: Array) -> Array:
+        return inputs.from_box(unit) if counts.any() else low + unit * (high - low)
 
     def value(unit: Array) -> Array:
-        return sign * study.mean(low + unit * (high - low))[:, k]
+        return sign * study.mean(at(unit))[:, k]
 
     def slope(unit: Array) -> Array:
-        return np.asarray(sign * model.jacobian(low + unit * (high - low))[:, k] * (high - low))
+        return np.asarray(
+            sign * study.model.jacobian(at(unit))[:, k] * (high - low) * (counts == 0)
+        )
 
     starts, results = sobol_engine(len(low), seed).random(2048), []
     values = value(starts)
     for _ in range(RESTARTS):
         start = starts[values.argmin()]
-        results.append(_descend(value, slope, start))
+        results.append(_search(value, slope, start, counts))
         values[np.max(abs(starts - start), axis=1) < 0.15] = np.inf
     _, converged, unit = min(results, key=lambda result: result[0])
-    x = low + unit * (high - low)
+    x = at(unit[None])[0]
     if not converged:
         study.note(f"The search had not converged after {MOST_ITERATIONS} steps.")
     study.check_range(x[None], "the best inputs")
     mean, var, _ = study.moments(x[None])
     names = tuple(study.input_names)
+    x = inputs.labelled(x[None])[0]
     return Minimum(x, float(mean[0, k]), float(var[0, k]) ** 0.5, converged, names, study.notes)

@@ -15,7 +15,7 @@ from tagi_cy._utils.points import sobol_engine, unit_points
 from tagi_cy._utils.types import Array
 from tagi_cy.layers import Layer, Linear, Residual
 from tagi_cy.studies._chaos import POINTS, Chaos
-from tagi_cy.studies._checks import Study, table
+from tagi_cy.studies._checks import MOST_OUTPUTS, Study, table
 from tagi_cy.studies._fixed_network import fixed_network
 from tagi_cy.studies._inputs import Inputs
 from tagi_cy.studies._sampling import REPLICATES, error_of, refine
@@ -103,8 +103,12 @@ def _indices(averages: Array, centre: Array) -> Array:
 
 
 class Indices:
-    """`first` and `total` are (Y, X), or (X,) for a one-dimensional y. `method` and `error`, the
-    95% bound of the computation alone, say how they were found. The rest is computed on demand."""
+    """`first` and `total` are (Y, X), or (X,) for a one-dimensional y. `aggregated_first` and
+    `aggregated_total` (X,) are the shares of the sum of all the outputs' variances.
+
+    `method` and `error`, the 95% bound of the computation alone, say how they were found. Of a
+    field, that bound holds for nine outputs in ten. The rest is computed on demand.
+    """
 
     def __init__(self, study: Study, inputs: Inputs, tolerance: float, seed: int) -> None:
         self._study, self._inputs, self._seed, self.notes = study, inputs, seed, study.notes
@@ -117,12 +121,15 @@ class Indices:
             self._both = self._closed.shares(np.vstack([np.eye(width), 1 - np.eye(width)]))
             self._both[width:] = self._both.any(axis=0) - self._both[width:]
             self._errors = np.full_like(self._both, 2 * exact[1] + 1e-12)
+            self._variance = exact[0].propagate(moments[0][None], moments[1], tolerance=None).var[0]
         else:
             self.method = "quasi-Monte Carlo"
             with serial_blas:
                 self._sample(tolerance)
-        self.error = float(self._errors.max())
+        self.error = study.worst(self._errors)
         self.first, self.total = map(self._by_output, np.split(self._both.clip(0, 1), 2))
+        whole = self._both @ self._variance / (self._variance.sum() + 1e-300)
+        self.aggregated_first, self.aggregated_total = np.split(whole.clip(0, 1), 2)
 
     def _by_output(self, array: Array) -> Any:
         return self._study.shaped(np.moveaxis(array, -1, 0))
@@ -169,7 +176,11 @@ class Indices:
             points = self._pair(u)
             return estimator(centred(mean), points) - estimator(centred(rough), points)
 
-        sizes = MOST_EVALUATIONS // evaluations, self._block, 64
+        sizes = (
+            MOST_EVALUATIONS // (16 if self._study.is_field else 1) // evaluations,
+            self._block,
+            64,
+        )
         with serial_blas:
             width, more = 2 * len(self._inputs), correction if rough else None
             return refine(sums, width, self._seed, excess, *sizes, more)[0]
@@ -185,7 +196,7 @@ class Indices:
 
     def _sample(self, tolerance: float) -> None:
         self._tolerance = tolerance
-        chaos = self._chaos = self._control()
+        chaos = self._chaos = self._control() if len(self._centre) <= 8 * MOST_OUTPUTS else None
         self._rough = None if chaos else self._rough_control()
 
         def errors(averages: Array) -> Array:
@@ -194,13 +205,13 @@ class Indices:
         averages = self._refine(
             _pick_and_freeze,
             chaos.averages() if chaos else None,
-            lambda averages: float(errors(averages).max()) / tolerance,
+            lambda averages: self._study.worst(errors(averages)) / tolerance,
             len(self._inputs) + 2,
         )
         self._both, self._errors = _indices(averages.mean(axis=0), self._centre), errors(averages)
         self._variance = averages[:, 1].mean(axis=0) - averages[:, 0].mean(axis=0) ** 2
-        if self._errors.max() > tolerance:
-            self._study.note(f"Sampling reached an error of {self._errors.max():.1e} only.")
+        if (error := self._study.worst(self._errors)) > tolerance:
+            self._study.note(f"Sampling reached an error of {error:.1e} only.")
 
     @functools.cached_property
     def second(self) -> Any:
@@ -220,7 +231,7 @@ class Indices:
 
         def excess(averages: Array) -> float:
             errors = _shares(error_of(averages), self._variance, self._centre)
-            return float(errors[~np.eye(width, dtype=bool)].max()) / self._tolerance
+            return self._study.worst(errors[~np.eye(width, dtype=bool)]) / self._tolerance
 
         known = chaos.pairs() if chaos else None
         averages = self._refine(_interactions, known, excess, 2 * width + 4)
@@ -262,6 +273,15 @@ class Indices:
 
     def __repr__(self) -> str:
         names, inputs = self._study.output_names, self._study.input_names
+        if self._study.is_field:
+            whole = {
+                "first": self.aggregated_first.round(4),
+                "total": self.aggregated_total.round(4),
+            }
+            method = (
+                f"Over all {len(names):,} outputs. Method: {self.method}; error {self.error:.1e}."
+            )
+            return table("input", inputs, whole, method, *self.notes)
         labels = [x if len(names) == 1 else f"{y}: {x}" for y in names for x in inputs]
         columns: dict[str, Any] = {}
         for name in "first", "total":

@@ -62,16 +62,19 @@ class Calibration:
         return cls(state["epistemic"], state["noise"], shape, state["flat"])
 
 
-def _scale_total(squares: Array, var: Array, expected: float | None) -> Array:
+def student_factor(n: int) -> float:
+    """On a variance that was estimated from that many residuals, for its 95% interval to hold."""
+    return float(stdtrit(max(n - 1, 2), 0.975) / NormalDist().inv_cdf(0.975)) ** 2
+
+
+def scale_total(squares: Array, var: Array, expected: float | None) -> Array:
     """Each output's factor on `var`. A fit's errors are not Gaussian, so their upper quantiles set
     it. Few residuals often miss the tail, so they raise it towards the `expected` factor as far as
     PRIOR_RESIDUALS more would, and never lower it. If none is expected, Student's factor does."""
     n, quantiles = len(var), np.quantile(np.sqrt(squares / var), LEVELS, axis=0, method="weibull")
     scale = np.mean(quantiles / NORMAL_QUANTILES, axis=0) ** 2
     if expected is None:
-        return np.asarray(
-            scale * (stdtrit(max(n - 1, 2), 0.975) / NormalDist().inv_cdf(0.975)) ** 2
-        )
+        return np.asarray(scale * student_factor(n))
     pull = PRIOR_RESIDUALS / (n + PRIOR_RESIDUALS)
     return np.asarray(np.maximum(scale, scale ** (1 - pull) * expected**pull))
 
@@ -143,7 +146,7 @@ def calibrate(
         epistemic = distinct**0.5 * scale * (1 - share)
         return Calibration(epistemic, rows.noise.mean(axis=0), None, gain * scale * flat)
     flat = FLAT * np.maximum(squares.mean(axis=0) - held.noise.mean(axis=0), 0)
-    scale = _scale_total(squares, var + flat + (held.noise + TINY) * shape, expected)
+    scale = scale_total(squares, var + flat + (held.noise + TINY) * shape, expected)
     noise, measured = scale * (own_noise + TINY), _replicate_noise(rows, shape)
     if (repeated := ~np.isnan(measured)).any():
         noise = np.where(repeated, measured, noise)

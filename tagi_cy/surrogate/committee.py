@@ -209,8 +209,21 @@ class Committee:
         return ", ".join(f"{labels.count(label)} x {label}" for label in dict.fromkeys(labels))
 
     def description(self) -> State:
-        """For the exported C, beside the members'."""
-        return {"inverse_reach": 1 / self.reach, "disagreement": self.disagreement}
+        """For the exported C."""
+        members = [
+            (
+                member.description(),
+                {
+                    "group": kind,
+                    "first": first,
+                    "weight": weight,
+                    "variance_weight": own[: own.any() * len(own)],
+                },
+            )
+            for member, kind, first, weight, own in self.seats
+        ]
+        fields = {"inverse_reach": 1 / self.reach, "disagreement": self.disagreement}
+        return fields | {"n_rows": self.widths[0], "members": members}
 
     def state(self) -> State:
         seats = [

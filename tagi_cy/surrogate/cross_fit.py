@@ -28,6 +28,8 @@ SHARPNESS = 1.5  # the power of a member's expected error that its weight falls 
 DIVERSITY = 0.7  # the power of their number that an ensemble's members together gain
 SLOPE, SLOPE_WEIGHT = 0.75, 6  # what the regression of real on claimed errors starts from
 REACH = 10  # the spread of a kind that counts as one mean squared error
+ABSENT = 1e6, 0, 0, 1e12  # the `HeldOut` of a candidate that an output does not have
+MANY_OUTPUTS = 4  # beyond which they share that work, and are saved compactly
 VARIANCE_WORK = 4.5e5  # products in one output's variance, beyond which members go without theirs
 
 
@@ -128,7 +130,9 @@ class CrossFit:
 
     def __init__(self, entries: Sequence[Entry], data: Data, folds: Folds, job: Job) -> None:
         self.entries, self.job = entries, job
-        sizes = {entry.kind: entry.trainer.n_candidates for entry in entries}
+        sizes: dict[int, int] = {}
+        for trainer, kind, _ in entries:
+            sizes[kind] = max(sizes.get(kind, 0), trainer.n_candidates)
         self.kinds = np.repeat(list(sizes), list(sizes.values()))
         # Such a kind's one blind member stands for several, whose spread its variance foretells.
         self.ensembles = np.isin(self.kinds, [e.kind for e in entries if e.trainer.is_ensemble])
@@ -147,11 +151,13 @@ class CrossFit:
         most = max(MOST_RESIDUALS // n_outputs, 200)
         kept = slice(None, None, -(-int(shards.total(len(rows))) // most))
         table = np.empty((len(rows[kept]), 4, len(self.kinds), n_outputs))
+        table[:] = np.reshape(ABSENT, (4, 1, 1))
 
         def fill(entry: Entry, part: Job) -> Rounds[None]:
             held = yield from entry.trainer.hold_out(data.columns(entry.outputs), folds, part)
+            own = np.flatnonzero(self.kinds == entry.kind)[: len(held.mean)]
             for k, array in enumerate(vars(held).values()):
-                table[:, k, self.kinds == entry.kind, entry.outputs] = array[:, kept].swapaxes(0, 1)
+                table[:, k, own, entry.outputs] = array[:, kept].swapaxes(0, 1)
             part.report(1)
 
         job.run(together(map(fill, self.entries, job.parts(len(self.entries)), strict=True)))
@@ -243,9 +249,11 @@ class CrossFit:
         seats, totals = [], np.zeros((self.kinds[-1] + 1, data.y.shape[1]))
         for entry, members, weights, floors, *_ in groups:
             least = (job.settings.members or 3) if entry.trainer.is_ensemble else 1
-            seats += _seated(
-                members, np.maximum(weights / sums[0, entry.outputs], floors), least, entry
-            )
+            weights = np.maximum(weights / sums[0, entry.outputs], floors)
+            work = VARIANCE_WORK * min(MANY_OUTPUTS / data.y.shape[1], 1)
+            if data.y.shape[1] > MANY_OUTPUTS:
+                members = [member.compact() for member in members]
+            seats += _seated(members, weights, least, work, entry)
         for seat in seats:
             totals[seat.kind, seat.outputs] += seat.weight
         whole, (noise, expected) = totals.sum(axis=0), sums[1:] / sums[0]
@@ -262,7 +270,9 @@ class CrossFit:
         return Committee(tuple(seats), self.weighing.reach(totals / whole)), final
 
 
-def _seated(members: Sequence[Member], weights: Array, least: int, entry: Entry) -> list[Seat]:
+def _seated(
+    members: Sequence[Member], weights: Array, least: int, most_work: float, entry: Entry
+) -> list[Seat]:
     """At least that many of one kind's members, and the others if they carry weight.
 
     A variance costs parameters² a prediction, so the heaviest members keep theirs, as far as the
@@ -273,7 +283,7 @@ def _seated(members: Sequence[Member], weights: Array, least: int, entry: Entry)
     members, weights = [members[k] for k in order], weights[order]
     kind, first = entry.kind, entry.outputs.start
     work = np.cumsum([member.variance_work for member in members])
-    count = max(1, int(np.sum(work <= VARIANCE_WORK * weights.sum(axis=0).mean())))
+    count = max(1, int(np.sum(work <= most_work * weights.sum(axis=0).mean())))
     share = weights.sum(axis=0) / np.maximum(weights[:count].sum(axis=0), 1e-300)
     return [
         Seat(member, kind, first, weight, weight * share)

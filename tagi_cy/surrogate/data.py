@@ -65,6 +65,8 @@ class Rows:
     weight: Array  # the inverse of each row's relative noise std
     level: float = 0  # the noise variance of a row of weight one, if it is known
     slopes: Slopes | None = None
+    seen: Indices | None = None  # the columns that its members may use, if not all
+    guided: bool = False  # whether the last of those is its guide
 
     def __getitem__(self, chosen: np.ndarray) -> Rows:
         slopes = self.slopes
@@ -73,7 +75,9 @@ class Rows:
             places[chosen] = np.arange(len(self.y[chosen]))
             run = places[slopes.run]
             slopes = slopes._replace(run=run).at(run >= 0)
-        return Rows(self.x[chosen], self.y[chosen], self.weight[chosen], self.level, slopes)
+        return replace(
+            self, x=self.x[chosen], y=self.y[chosen], weight=self.weight[chosen], slopes=slopes
+        )
 
     @property
     def n_slopes(self) -> int:
@@ -111,22 +115,30 @@ class Gradients:
 
     values: Array  # NaN where unknown
     weights: Array  # (Y,): of a slope, beside a row of weight one
-    guide: Array | None = None  # how the last column of x, which is the output's guide, follows
+    guide: Array | None = None  # how each output's guide follows the inputs
 
     def map(self, function: Callable[[Array], Array]) -> Gradients:
         guide = None if self.guide is None else function(self.guide)
         return Gradients(function(self.values), self.weights, guide)
 
-    def slopes(self, width: int, most: int, seed: int) -> Slopes | None:
-        """Of a single output, for x of that width."""
+    def slopes(self, width: int, guide: int, most: int, seed: int) -> Slopes | None:
+        """Of a single output, for x of that width, with its guide in that column."""
         known = np.argwhere(~np.isnan(self.values[:, 0]))
         run, column = known[some_of(np.arange(len(known)), most, seed)].T
         direction = np.zeros((len(run), width))
         direction[np.arange(len(run)), column] = 1
-        if self.guide is not None:
-            direction[:, -1] += self.guide[run, 0, column]
+        if self.guide is not None and guide >= 0:
+            direction[:, guide] = self.guide[run, 0, column]
         values, weight = self.values[run, 0, column], float(self.weights[0])
         return Slopes(run, direction, values, weight) if len(run) else None
+
+
+class View(NamedTuple):
+    """For an x that has indicators or guides after the inputs."""
+
+    common: Indices  # the columns that every output sees
+    guides: Indices  # (Y,): each output's own one, or −1
+    probes: Array  # in which the columns agree with each other
 
 
 @dataclass(frozen=True)
@@ -136,11 +148,12 @@ class Data:
     noise: Array | None  # (n, Y): the noise variances, or just their ratios
     known: bool  # whether they are the variances themselves
     gradients: Gradients | None = None
+    view: View | None = None
 
     def _map(self, function: Callable[[Array], Array]) -> Data:
         noise = None if self.noise is None else function(self.noise)
         gradients = self.gradients and self.gradients.map(function)
-        return Data(function(self.x), function(self.y), noise, self.known, gradients)
+        return Data(function(self.x), function(self.y), noise, self.known, gradients, self.view)
 
     def __getitem__(self, rows: Indices) -> Data:
         return self._map(lambda table: take(table, rows))
@@ -154,7 +167,8 @@ class Data:
         if gradients is not None:
             gradients = gradients.map(lambda table: table[:, outputs])
             gradients = replace(gradients, weights=gradients.weights[outputs])
-        return Data(self.x, self.y[:, outputs], noise, self.known, gradients)
+        view = self.view and self.view._replace(guides=self.view.guides[outputs])
+        return Data(self.x, self.y[:, outputs], noise, self.known, gradients, view)
 
     def sample(self, rows: Indices, most: int, seed: int, ranks: Ranks = ALONE) -> Rows:
         """Of a single output: up to about `most` observations at these rows, from all ranks. An
@@ -165,13 +179,19 @@ class Data:
         level, (n, width) = part.noise_levels(), part.x.shape
         weight = np.sqrt(part.precisions(level)[:, 0])
         room = min(max(most - n, most // 2), MOST_RESIDUALS // width)
-        slopes = part.gradients.slopes(width, room, seed) if part.gradients else None
-        return Rows(part.x, part.y[:, 0], weight, float(part.known * level[0]), slopes)
+        guide, seen = int(self.view.guides[0]) if self.view else -1, None
+        if self.view is not None:
+            seen = np.append(self.view.common, guide)[: len(self.view.common) + (guide >= 0)]
+        slopes = part.gradients.slopes(width, guide, room, seed) if part.gradients else None
+        y, known = part.y[:, 0], float(part.known * level[0])
+        return Rows(part.x, y, weight, known, slopes, seen, guided=guide >= 0)
 
     def probes(self, ranks: Ranks) -> Array:
         """Points that are spread like the runs: each input takes one of its own values, by a
         Gaussian copula with their correlations."""
-        x = ranks.stack(self.x[sample_rows(len(self.x), 1000, ranks)])
+        if self.view is not None:
+            return self.view.probes
+        x = ranks.stack(self.x[sample_rows(len(self.x), 1000, ranks)]).astype(float)
         order = np.argsort(x, axis=0, kind="stable")
         scores = x - x.mean(axis=0)
         scores /= np.linalg.norm(scores, axis=0) + 1e-300

@@ -30,11 +30,12 @@ class Factor(NamedTuple):
 
     columns: list[int]
     levels: list[Array]  # of each column, in order
+    whole: bool = False  # whether they are consecutive integers, with no points between
 
     def tested(self) -> Array:
         """The first column's levels that can be held out. Without its lowest or highest level, a
         lone input would have to be extrapolated."""
-        first = self.levels[0]
+        first = self.levels[0][: 0 if self.whole else None]
         return first if len(self.columns) > 1 and len(first) > 2 else first[1:-1]
 
 
@@ -45,9 +46,11 @@ class Design:
     usual: Array  # (X,): each input's commonest value
     apart: Indices  # (pairs, 2): inputs that never leave that value together
     coarse: bool  # whether it is a full grid of at most three levels an input
+    n_points: int  # the distinct rows, among those that were looked at
 
     @classmethod
-    def of(cls, x: Array, ranks: Ranks) -> Design:
+    def of(cls, x: Array, counts_if_whole: dict[int, int], ranks: Ranks) -> Design:
+        """`counts_if_whole` has, for each integer input, the integers within its range."""
         x = ranks.stack(x[sample_rows(len(x), max(2048, 2**19 // x.shape[1]), ranks)])
         x = x[first_of_each(x)]
         factors: dict[bytes, Factor] = {}
@@ -69,13 +72,19 @@ class Design:
         swept = len(repeated) > 1 and len(x) >= 3 * (group_equal_rows(x[:, repeated]).max() + 1)
         moved = 1.0 * (x[:, shared] != usual[shared])
         apart = np.array(shared, np.int64)[np.argwhere(np.triu(moved.T @ moved == 0, 1))]
-        ordered = sorted(factors.values(), key=lambda factor: len(factor.levels[0]))
+        ordered = [
+            factor._replace(whole=all(counts_if_whole.get(k) == sizes[k] for k in factor.columns))
+            for factor in sorted(factors.values(), key=lambda factor: len(factor.levels[0]))
+        ]
         coarse = max(sizes) <= 3 and len(x) == math.prod(sizes) > 1
-        return cls(ordered, repeated if swept else [], usual, apart, coarse)
+        return cls(ordered, repeated if swept else [], usual, apart, coarse, len(x))
 
     def folds(self, x: Array, n_folds: int, seed: int, ranks: Ranks) -> Folds:
-        """Copies of a run, and the runs of a case, share a fold. A lone fold is a tenth of the
-        rows, or about 20,000; it goes by their values, so that all ranks deal alike."""
+        """Copies of a run, and the runs of a case, share a fold. So do runs that differ only in
+        their categories, if that leaves enough to deal. A lone fold is a tenth of the rows, or
+        about 20,000; it goes by their values, so that all ranks deal alike."""
+        if self.n_points >= 2 * max(n_folds, 10):
+            x = x[:, : len(self.usual)]
         x, rng = x[:, self.case_columns] if self.case_columns else x, np.random.default_rng(seed)
         if n_folds > 1:
             return deal_folds(group_equal_rows(x), n_folds, rng)

@@ -1,17 +1,18 @@
-"""A calibrated committee between the user's units: what a fit produces."""
+"""A calibrated committee between the user's units.
+
+Above the lowest fidelity, an output's members may see one more input, its guide: the latent mean
+of the fidelity below.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import final, override
 
 import numpy as np
 
 from tagi_cy._core.model import Layerwise
-from tagi_cy._core.runs import Columns
-from tagi_cy._runtime.blas import serial_blas
-from tagi_cy._runtime.threads import map_rows
 from tagi_cy._utils import validation as check
-from tagi_cy._utils.types import Array, State
+from tagi_cy._utils.types import Array, Indices, State
 from tagi_cy.layers import Activation
 from tagi_cy.surrogate.calibration import Calibration
 from tagi_cy.surrogate.committee import Committee
@@ -19,76 +20,92 @@ from tagi_cy.surrogate.encoder import Encoder
 from tagi_cy.surrogate.gaps import Gaps
 from tagi_cy.surrogate.layerwise import between, fixed_network, side_by_side
 from tagi_cy.surrogate.member import scaled_difference_var
+from tagi_cy.surrogate.predictor import Predictor
 from tagi_cy.surrogate.settings import Settings
-from tagi_cy.surrogate.table import Table
-from tagi_cy.surrogate.transform import Transform
-from tagi_cy.surrogate.validation import Validation
-
-# Of rows in the user's units, with results that have the outputs along axis 1.
-RowFunction = Callable[[Array], tuple[Array, ...]]
-LEAST_BLOCK = 1024  # rows that repay a thread
 
 
-@dataclass(frozen=True)
-class Fitted:
+@final
+@dataclass(frozen=True, kw_only=True)
+class Fitted(Predictor):
     posterior: str
     encoder: Encoder
-    transform: Transform
+    guided: Indices  # the outputs whose guides follow the encoded inputs
     committee: Committee
     calibration: Calibration
     gaps: Gaps | None
-    cross_validation: Validation
-    noise_known: bool
-    n_rows: int  # at the latest fit, as is the next
-    error: Array  # (Y,): the latent mean squared error to expect
-    n_given: int  # the rows passed so far, skipped ones too
-    runs: Table | None  # for an update to fit again from
 
-    def over_rows(
-        self, function: RowFunction, x: Any, columns: Columns, n_threads: int | None
-    ) -> tuple[Array, ...]:
-        widths = self.committee.widths
-        table = check.as_rows(x, "x", widths[0], columns.input_names)
-        check.require_finite(table, "x", columns.input_names)
+    @property
+    @override
+    def widths(self) -> tuple[int, int]:
+        return len(self.encoder.floor), self.committee.widths[1]
 
-        def run(rows: Array) -> tuple[Array, ...]:
-            with np.errstate(over="ignore", invalid="ignore", divide="ignore"):
-                arrays = function(rows)
-            if not all(np.isfinite(array).all() for array in arrays):
-                raise FloatingPointError("The result overflows: x is far outside the data.")
-            return tuple(a[:, 0] if columns.flat and a.ndim == 2 else a for a in arrays)
+    @property
+    @override
+    def row_size(self) -> int:
+        n_inputs, n_outputs = self.committee.widths
+        return n_inputs + n_outputs * len(self.committee.rule.kinds)
 
-        # Blocks are long enough for the work to outweigh Python's, and few rows still make several.
-        least = LEAST_BLOCK // (
-            1 if function == self.mean else 16 if function == self.jacobian_var else 4
-        )
-        size = widths[0] + widths[1] * len(self.committee.rule.kinds)
-        block = min(max(len(table) // 64, least), 4 * least, max(2**20 // size, 32))
-        with serial_blas:
-            return map_rows(run, table, block, n_threads)
+    @property
+    def _guide(self) -> Fitted | None:
+        return self.lower if len(self.guided) else None
 
-    def mean(self, x: Array) -> tuple[Array]:
-        return (self.transform.restore(self.committee.mean(self.encoder(x))),)
+    def _rows(self, x: Array, below: Array) -> Array:
+        return np.ascontiguousarray(np.hstack([self.encoder(x), below[:, self.guided]]))
 
-    def latent(self, x: Array) -> tuple[Array, Array, Array]:
-        """The latent mean, epistemic variance and noise variance."""
-        mean, var = self.committee.moments(rows := self.encoder(x))
+    def encode(self, x: Array) -> Array:
+        """What the members see."""
+        return self._rows(x, self._guide.latent_mean(x)) if self._guide else self.encoder(x)
+
+    @override
+    def latent_mean(self, x: Array) -> Array:
+        return self.committee.mean(self.encode(x))
+
+    def shifted(self, rows: Array, move: Array) -> Array:
+        """The latent mean once the lower fidelity's has moved by (n, Y)."""
+        rows = rows.copy()
+        rows[:, self.encoder.width :] += move[:, self.guided]
+        return self.committee.mean(rows)
+
+    def passed_on(self, rows: Array, var: Array) -> Array:
+        """What a latent variance of the lower fidelity causes here, by the secant over ±1 std."""
+        return ((self.shifted(rows, std := np.sqrt(var)) - self.shifted(rows, -std)) / 2) ** 2
+
+    def _own(self, rows: Array) -> tuple[Array, Array]:
+        mean, var = self.committee.moments(rows)
         var = self.calibration.epistemic_var(var)
         if self.gaps is not None:
             var += self.gaps(rows) ** 2 @ self.gaps.variances
-        return mean, var, self.calibration.noise_at(rows)
+        return mean, var
 
-    def moments(self, x: Array) -> tuple[Array, ...]:
-        """The mean and the two variances; then the latent ones, unless the transform is linear."""
-        (mean, var, noise), transform = self.latent(x), self.transform
-        own = transform.restore(mean), transform.variance(mean, var)
-        if len(transform.special) == 0:
-            return *own, transform.variance(mean, noise)
-        return *own, np.maximum(transform.variance(mean, var + noise) - own[1], 0), mean, var, noise
+    @override
+    def latent(self, x: Array) -> tuple[Array, Array, Array]:
+        if self._guide is None:
+            return *self._own(rows := self.encoder(x)), self.calibration.noise_at(rows)
+        below, uncertain, _ = self._guide.latent(x)
+        mean, var = self._own(rows := self._rows(x, below))
+        return mean, var + self.passed_on(rows, uncertain), self.calibration.noise_at(rows)
 
-    def jacobian(self, x: Array) -> tuple[Array]:
-        mean, slopes = self.committee.jacobian(self.encoder(x))
-        return (slopes * (self.transform.slopes(mean)[..., None] * self.encoder.slopes(x)),)
+    @override
+    def inherited(self, x: Array) -> list[Array]:
+        if self._guide is None:
+            return [np.zeros((len(x), self.widths[1]))] * (len(self.levels) - 1)
+        below, var, _ = self._guide.latent(x)
+        return [self.passed_on(self._rows(x, below), v) for v in (*self._guide.inherited(x), var)]
+
+    @override
+    def independent_noise(self, noise: Array) -> Array:
+        return noise * self.noise_known
+
+    @override
+    def latent_jacobian(self, x: Array) -> tuple[Array, Array]:
+        below = self._guide.latent_jacobian(x) if self._guide else None
+        mean, slopes = self.committee.jacobian(
+            self._rows(x, below[0]) if below else self.encoder(x)
+        )
+        own = slopes[..., : x.shape[1]] * self.encoder.slopes(x)
+        if below:
+            own += slopes[..., self.encoder.width :] @ below[1][:, self.guided]
+        return mean, own
 
     def _difference_var(self, a: Array, b: Array) -> Array:
         """Of a draw at the standardised rows a and b, with the transform linearised at each."""
@@ -106,34 +123,53 @@ class Fitted:
             var += scaled_difference_var((s, t), own, (first - second) ** 2 @ variances)
         return np.maximum(var, 0)
 
+    @override
     def jacobian_var(self, x: Array) -> tuple[Array]:
         """A deviation is linear in Gaussian weights, so its slope's variance is the limit of
         var(f(x + h) − f(x − h))/4h². At this h the limit is reached to about 1e-6."""
-        step, rows = 1e-3, self.encoder(x)
-        moves = step * np.eye(rows.shape[1])
-        var = np.stack([self._difference_var(rows + h, rows - h) for h in moves], axis=2)
-        return (var * (self.encoder.slopes(x) / (2 * step)) ** 2,)
+        step, rows, guide, first = 1e-3, self.encode(x), self._guide, self.encoder.width
+        slopes, var = self.encoder.slopes(x), np.empty((len(x), *self.widths[::-1]))
+        if guide:
+            below, leanings = guide.latent_jacobian(x)
+            leanings = leanings[:, self.guided] / np.where(slopes > 0, slopes, np.inf)
+        for k in range(x.shape[1]):
+            move = np.zeros(rows.shape)
+            move[:, k], move[:, first:] = step, step * leanings[..., k] if guide else 0
+            var[..., k] = self._difference_var(rows + move, rows - move)
+        var *= (slopes / (2 * step)) ** 2
+        if guide:
+            scales = self.transform.slopes(self.committee.mean(rows)), guide.transform.slopes(below)
+            gain = self.passed_on(rows, np.full(below.shape, step**2)) / step**2
+            gain *= (scales[0] / np.where(scales[1] > 0, scales[1], np.inf)) ** 2
+            var += gain[..., None] * guide.jacobian_var(x)[0]
+        return (var,)
 
-    def draw(self, rng: np.random.Generator) -> RowFunction:
-        with serial_blas:
-            draw, size = self.committee.draw(rng), np.sqrt(self.calibration.epistemic)
+    @override
+    def latent_draw(self, rng: np.random.Generator) -> Callable[[Array], Array]:
+        draw, size = self.committee.draw(rng), np.sqrt(self.calibration.epistemic)
         shift = rng.normal(0, np.sqrt(self.calibration.flat))
         unseen = rng.normal(0, np.sqrt(self.gaps.variances)) if self.gaps else np.zeros(0)
+        below = self._guide.latent_draw(rng) if self._guide else None
 
-        def values(x: Array) -> tuple[Array]:
-            mean, deviation = draw(rows := self.encoder(x))
-            latent = mean + size * deviation + shift
+        def values(x: Array) -> Array:
+            mean, deviation = draw(rows := self.encode(x))
+            deviation = size * deviation + shift
             if self.gaps is not None:
-                latent += self.gaps(rows) @ unseen
-            return (self.transform.restore(latent),)
+                deviation += self.gaps(rows) @ unseen
+            if self.modes is not None:
+                std = np.sqrt(self._own(rows)[1]) + 1e-300
+                deviation = std * ((deviation / std)[:, : len(self.modes)] @ self.modes)
+            return (self.committee.mean(self._rows(x, below(x))) if below else mean) + deviation
 
         return values
 
+    @override
     def layerwise(self, activation: Activation) -> Layerwise:
         """The members side by side. If all around them is linear, it is folded in."""
         committee, inputs, outputs = self.committee, self.encoder.scaling, self.transform.scaling
         parts = [seat.member.layered() for seat in committee.seats]
         curved = len(self.encoder.logged) or len(self.transform.special)
+        curved = curved or committee.widths[0] > self.widths[0]
         if not (
             curved or np.isfinite(committee.reach).any() or any(p.before or p.after for p in parts)
         ):
@@ -151,7 +187,7 @@ class Fitted:
             return Layerwise(fixed_network(stacks, activation))
 
         def before(x: Array) -> Array:
-            rows = self.encoder(x)
+            rows = self.encode(x)
             return np.hstack([part.before(rows) if part.before else rows for part in parts])
 
         def after(g: Array) -> Array:
@@ -164,39 +200,33 @@ class Fitted:
 
         return Layerwise(fixed_network(side_by_side(parts), activation), before, after)
 
-    def state(self) -> State:
-        return {
-            name: part.state() if hasattr(part, "state") else part
-            for name, part in vars(self).items()
-        }
+    @override
+    def describe(self) -> str:
+        noise = "input-dependent" if self.calibration.shape else "constant"
+        return f"{self.committee.describe()}, {'known' if self.noise_known else noise} noise"
+
+    @override
+    def description(self) -> State:
+        fields: State = {"lower": self._guide, "n_guides": len(self.guided), "guides": self.guided}
+        for part in self.encoder, self.transform, self.committee, self.calibration, self.gaps:
+            fields |= part.description() if part else {}
+        return fields
 
     @classmethod
     def from_state(cls, state: State, settings: Settings) -> Fitted:
-        encoder, transform = (
-            Encoder.from_state(state["encoder"]),
-            Transform.from_state(state["transform"]),
-        )
-        committee = Committee.from_state(state["committee"], settings)
-        widths = len(encoder.floor), len(transform.scaling.centre)
-        if committee.widths != widths:
-            raise ValueError("the members do not fit the columns")
+        encoder = Encoder.from_state(state["encoder"])
         fitted = cls(
-            *(str(state["posterior"]), encoder, transform, committee),
-            Calibration.from_state(state["calibration"]),
-            state["gaps"] and Gaps.from_state(state["gaps"]),
-            Validation.from_state(state["cross_validation"]),
-            bool(state["noise_known"]),
-            check.whole_number(state["n_rows"], "n_rows"),
-            check.shaped(state["error"], "error", widths[1:]),
-            check.whole_number(state["n_given"], "n_given"),
-            state["runs"] and Table.from_state(state["runs"], widths),
+            **cls._shared_fields(state, len(encoder.floor)),
+            lower=state["lower"] and cls.from_state(state["lower"], settings),
+            posterior=str(state["posterior"]),
+            encoder=encoder,
+            guided=np.arange(len(state["error"]))[state["guided"]],
+            committee=Committee.from_state(state["committee"], settings),
+            calibration=Calibration.from_state(state["calibration"]),
+            gaps=state["gaps"] and Gaps.from_state(state["gaps"]),
         )
-        # Whatever else does not fit together shows in a prediction.
-        middle = encoder.scaling.centre.copy()
-        middle[encoder.logged] = np.exp(middle[encoder.logged])
-        with serial_blas:
-            moments = np.array(fitted.latent(np.tile(middle, (2, 1))))
-        check.shaped(moments, "a prediction", (3, 2, widths[1]))
-        check.require_finite(moments[0], "a prediction")
-        check.require_non_negative(moments[1:], "a prediction's variance")
-        return fitted
+        n_guides = len(fitted.guided) if fitted.lower else 0
+        if fitted.committee.widths != (encoder.width + n_guides, len(fitted.error)):
+            raise ValueError("the members do not fit the columns")
+        check.whole_number(len(fitted.guided), "the number of guides", 0, n_guides)
+        return fitted._checked(encoder.middle)

@@ -6,32 +6,37 @@ from dataclasses import replace
 import numpy as np
 
 from tagi_cy._core.runs import Columns
-from tagi_cy._utils.types import Array
-from tagi_cy.surrogate.calibration import calibrate
+from tagi_cy._utils.types import Array, Indices
+from tagi_cy.surrogate.calibration import calibrate, student_factor
+from tagi_cy.surrogate.correlation import error_modes
 from tagi_cy.surrogate.cross_fit import CrossFit, Unseen
-from tagi_cy.surrogate.data import Data, Job
+from tagi_cy.surrogate.data import TINY, Data, Job
 from tagi_cy.surrogate.design import Design
-from tagi_cy.surrogate.encoder import Encoder
 from tagi_cy.surrogate.fitted import Fitted
-from tagi_cy.surrogate.folds import all_but
+from tagi_cy.surrogate.folds import all_but, row_keys
 from tagi_cy.surrogate.gaps import Gaps
-from tagi_cy.surrogate.links import choose_ends
+from tagi_cy.surrogate.gradients import check_gradients
 from tagi_cy.surrogate.noise_shape import find_noise_shape
 from tagi_cy.surrogate.outliers import find_outliers
+from tagi_cy.surrogate.predictor import Predictor
+from tagi_cy.surrogate.preparation import prepare
 from tagi_cy.surrogate.recipe import MOST_OUTPUTS, Recipe
-from tagi_cy.surrogate.scaling import for_training
 from tagi_cy.surrogate.table import Table
 from tagi_cy.surrogate.transform import Transform
 from tagi_cy.surrogate.validation import Z95, Validation, gaussian_scores
 from tagi_cy.surrogate.wide import FEW
 
+WRONG_GRADIENTS = "The gradients"  # how a note on them starts
 MOST_KEPT = 2**24  # numbers in the runs that a model keeps
 
 
-def standardised(x: Array, table: Table, transform: Transform) -> Data:
-    """With the inputs `x`, which already are."""
-    noise = None if table.noise_std is None else transform.noise(table.y, table.noise_std)
-    return Data(x, for_training(transform, table.y), noise, known=noise is not None)
+def keeps_runs(n: int, table: Table, job: Job) -> bool:
+    """A field's basis is itself as large as a few hundred runs."""
+    (n_inputs, n_outputs) = table.x.shape[1], table.y.shape[1]
+    size = n_inputs + n_outputs * (1 if table.gradients is None else 1 + n_inputs)
+    return job.settings.posterior in ("auto", "full") and n * size <= max(
+        MOST_KEPT, 256 * n_outputs
+    )
 
 
 def score(y: Array, mean: Array, var: Array, transform: Transform, columns: Columns) -> Validation:
@@ -45,16 +50,6 @@ def score(y: Array, mean: Array, var: Array, transform: Transform, columns: Colu
         density -= np.log(np.maximum(transform.steepness(y), 1e-300))
     moments = transform.restore(mean), np.sqrt(transform.variance(mean, var))
     return Validation.of(y, moments, (covered, density), columns.flat, columns.output_names)
-
-
-def _prepare(
-    table: Table, bounds: Array, most_tested: int, job: Job
-) -> tuple[Encoder, Transform, Data]:
-    encoder = Encoder.choose(table.x, job.settings, job.shards)
-    x = for_training(encoder, table.x)
-    ends = choose_ends(x, table.y, bounds, most_tested, job)
-    transform = Transform.fit(table.y, ends, bounds, job.settings.y_scaling, job.shards)
-    return encoder, transform, standardised(x, table, transform)
 
 
 def _blind_variances(unseen: Unseen, shape: Array, expected: float | None) -> Array:
@@ -105,43 +100,109 @@ def _notes(design: Design, tested: list[int], columns: Columns) -> tuple[str, ..
         return ", ".join(names[:10]) + ", ..." * (len(names) > 10)
 
     held = [k for factor in tested for k in design.factors[factor].columns] + design.case_columns
-    blank = [k for factor in design.factors if len(factor.tested()) == 0 for k in factor.columns]
+    blank, whole = (
+        [k for f in design.factors if len(f.tested()) == 0 and f.whole == kind for k in f.columns]
+        for kind in (False, True)
+    )
     notes = {
         "Whole levels were held out, so the scores are for points between those of {}.": held,
         "No score can speak for points between the two levels of {}; intervals widen there.": blank,
+        "The scores are for whole values of {}; intervals widen between them.": whole,
         "No score can speak for the interactions of {}, which some pairs never vary together; "
         "intervals widen where they do.": np.unique(design.apart).tolist(),
     }
     return tuple(text.format(listed(inputs)) for text, inputs in notes.items() if inputs)
 
 
-def fit(table: Table, n_given: int, columns: Columns, job: Job) -> Fitted:
-    """From each rank's own runs. Few are gathered, and many stay where they are."""
+def _gradient_notes(off: Array, columns: Columns) -> tuple[str, ...]:
+    """`off` (Y, X) has the factor by which each derivative is off."""
+    notes = []
+    for k in np.flatnonzero(np.any(off != 1, axis=0)):
+        wrong, names = np.flatnonzero(off[:, k] != 1), columns.output_names
+        factor, outputs = off[wrong[0], k], [names[j] if names else f"y{j}" for j in wrong[:10]]
+        of = f" of {', '.join(outputs)}" * (len(wrong) < len(off))
+        fault = "sign" if -1.5 < factor < -1 / 1.5 else "unit" if factor > 0 else "sign and unit"
+        notes.append(
+            f"{WRONG_GRADIENTS}{of} by {columns.input_names[k] if columns.input_names else f'x{k}'}"
+            f" were left out: their {fault} must be wrong, as they are about {factor:.2g} times "
+            "what the values show."
+        )
+    return tuple(notes)
+
+
+def bad_runs(data: Data, table: Table, transform: Transform, most_tested: int, job: Job) -> Indices:
+    return find_outliers(
+        Data(data.x, transform.linked(table.y), data.noise, data.known), most_tested, job
+    )
+
+
+def design_of(x: Array, columns: Columns, job: Job) -> Design:
+    """From standardised inputs."""
+    assert columns.bounds is not None
+    counts = {k: round(np.ptp(columns.bounds[:, k])) + 1 for k in columns.integers}
+    return Design.of(x[:, : columns.bounds.shape[1]], counts, job.shards)
+
+
+def _with_blind_guides(fitted: Fitted, x: Array, mean: Array, var: Array) -> tuple[Array, Array]:
+    """Held-out predictions, with the error of the fidelity below. Where it has a run at the same
+    point, it is far better than elsewhere, so its own held-out prediction stands in."""
+    if (lower := fitted.lower) is None or len(fitted.guided) == 0:
+        return mean, var
+    (below, uncertain, _), rows = lower.latent(x), fitted.encode(x)
+    blind, predicted = below.copy(), lower.cross_validation.predicted
+    if lower.runs is not None and predicted is not None:
+        _, runs, places = np.intersect1d(lower.runs.numbers, predicted.rows, return_indices=True)
+        known = dict(zip(row_keys(lower.runs.x[runs]).tolist(), places.tolist(), strict=True))
+        found = np.array([known.get(key, -1) for key in row_keys(x).tolist()])
+        y, std = predicted.mean[found[found >= 0]], predicted.std[found[found >= 0]]
+        with np.errstate(divide="ignore", invalid="ignore"):
+            blind[found >= 0] = lower.transform(y)
+            uncertain[found >= 0] = lower.transform.noise(y, std)
+        usable = np.isfinite(blind + uncertain)
+        blind, uncertain = np.where(usable, blind, below), np.where(usable, uncertain, 0)
+    shift = fitted.shifted(rows, blind - below) - fitted.committee.mean(rows)
+    return mean + shift, var + fitted.passed_on(rows, uncertain)
+
+
+def fit(
+    table: Table, n_given: int, columns: Columns, job: Job, lower: Fitted | None, n_full: int | None
+) -> Fitted:
+    """One fidelity, from each rank's own runs. Few are gathered, and many stay where they are.
+
+    If `n_full` is given, the outputs are a field's coordinates, and that many get every kind of
+    member. The field then sees to bad runs and to correlations.
+    """
     settings, (n_inputs, n_outputs) = job.settings, (table.x.shape[1], table.y.shape[1])
-    n = int(job.ranks.total(len(table.x)))
+    n, (level,) = int(job.ranks.total(len(table.x))), table.levels(job.ranks)
+    n_inputs += sum(len(labels) - 1 for labels in columns.categories.values() if len(labels) > 2)
     recipe = Recipe.choose(n, n_inputs, n_outputs, settings)
     bounds = settings.bounds(n_outputs, columns.output_names)
     job = replace(job, sharded=recipe.n_folds == 1)
     table = table if job.sharded else table.joined(job.ranks)
-    kept = None
-    if settings.posterior in ("auto", "full") and n * (n_inputs + n_outputs) <= MOST_KEPT:
-        kept = table[np.arange(len(table.x))].joined(job.shards)
+    kept = table[np.arange(len(table.x))].joined(job.shards) if keeps_runs(n, table, job) else None
 
     most_tested = MOST_OUTPUTS if recipe.posterior == "full" else 8
-    encoder, transform, data = _prepare(table, bounds, most_tested, job)
-    bad = find_outliers(replace(data, y=transform.linked(table.y)), most_tested, job)
+    ready = prepare(table, columns, bounds, most_tested, lower, job)
+    bad = np.arange(0) if n_full else bad_runs(ready.data, table, ready.transform, most_tested, job)
     outliers = table[bad].joined(job.shards)
     if len(outliers.x):
         table = table[all_but(bad, len(table.x))]
-        encoder, transform, data = _prepare(table, bounds, most_tested, job)
+        ready = prepare(table, columns, bounds, most_tested, lower, job)
+    off: Array = np.ones((1, 1))
+    data = ready.data
+    if data.gradients is not None:
+        data, off = check_gradients(data, 4 if n_full else most_tested, bool(n_full), job)
 
-    design = Design.of(data.x, job.shards)
+    design = design_of(data.x, columns, job)
     stages = 2 if any(len(factor.tested()) for factor in design.factors) else 1
     folds = design.folds(data.x, recipe.n_folds, job.seed, job.shards)
-    first = job.stage(0, stages)
-    cross_fit = CrossFit(
-        recipe.entries(n_outputs, design.coarse, settings), data, folds, first.stage(0, 1.2)
+    first, guided = job.stage(0, stages), np.isin(np.arange(n_outputs), ready.guided).tolist()
+    slopes = 0 if data.gradients is None else np.sum(~np.isnan(data.gradients.values)) / n_outputs
+    seen = n + float(job.shards.total(slopes))
+    entries = recipe.entries(
+        guided, n_full or n_outputs, design.coarse, seen < 2 * n_inputs + 2, settings
     )
+    cross_fit = CrossFit(entries, data, folds, first.stage(0, 1.2))
     unseen = cross_fit.unseen
     even = None, np.ones((len(unseen.rows), 1))
     shape, values = find_noise_shape(unseen.data, unseen.held, job) or even
@@ -150,27 +211,59 @@ def fit(table: Table, n_given: int, columns: Columns, job: Job) -> Fitted:
     # The members' hyperparameters are fitted to the runs too, which tells most if those are few.
     expected = max(6 * n_inputs / n, 0.5) if recipe.posterior == "full" else None
     calibration = replace(calibrate(unseen.data, unseen.held, values, expected, final), shape=shape)
-    var = _blind_variances(unseen, values, expected)
+    # A higher fidelity has very few runs, whose errors are often small by luck.
+    wider = student_factor(n) if lower else 1
+    calibration = replace(calibration, epistemic=wider * calibration.epistemic)
+    var, residuals = _blind_variances(unseen, values, expected), unseen.held.mean - unseen.data.y
+    modes = None if n_full or n_outputs == 1 else error_modes(residuals / np.sqrt(var + TINY))
     excess, mean, var = _between_levels(cross_fit, design, data, var, job.stage(1, 2))
 
     own = job.shards.own_part(len(table.x))
     mine = unseen.rows[(own.start <= unseen.rows) & (unseen.rows < own.stop)] - own.start
-    scored = table[mine].joined(job.shards)
-    scores = score(scored.y, mean, var, transform, columns).at_rows(scored.numbers, n_given)
-    scores = replace(
-        scores, outliers=outliers.numbers.tolist(), notes=_notes(design, list(excess), columns)
-    )
+    scored, notes = table[mine].joined(job.shards), _notes(design, list(excess), columns)
     fitted = Fitted(
-        *(recipe.posterior, encoder, transform, committee, calibration),
-        *(Gaps.of(design, excess, data, job.shards), scores, data.known, n),
-        *(final.gain * np.mean((unseen.held.mean - unseen.data.y) ** 2, axis=0), n_given, kept),
+        posterior=recipe.posterior,
+        encoder=ready.encoder,
+        transform=ready.transform,
+        guided=ready.guided,
+        committee=committee,
+        calibration=calibration,
+        gaps=Gaps.of(design, excess, data, job.shards),
+        cross_validation=Validation(0, 0, 0, 0, 0),
+        modes=modes,
+        noise_known=data.known,
+        n_rows=n,
+        error=final.gain * np.mean(residuals**2, axis=0),
+        n_given=n_given,
+        runs=kept,
+        fidelity=level,
+        lower=lower,
     )
-    return _with_outliers_predicted(fitted, outliers) if len(outliers.x) else fitted
+    mean, var = _with_blind_guides(fitted, scored.x, mean, var)
+    scores = score(scored.y, mean, var, ready.transform, columns).at_rows(scored.numbers, n_given)
+    scores = replace(scores, notes=notes + _gradient_notes(off, columns))
+    return with_scores(fitted, scores, outliers)
 
 
-def _with_outliers_predicted(fitted: Fitted, outliers: Table) -> Fitted:
-    """The final model never saw them."""
-    scores, (mean, var, noise, *_) = fitted.cross_validation, fitted.moments(outliers.x)
-    assert scores.predicted is not None
-    predicted = scores.predicted.with_rows(outliers.numbers, mean, np.sqrt(var + noise))
-    return replace(fitted, cross_validation=replace(scores, predicted=predicted))
+def with_scores[P: Predictor](result: P, scores: Validation, outliers: Table) -> P:
+    """The final model never saw the outliers, so it predicts them."""
+    if len(outliers.x):
+        assert scores.predicted is not None
+        mean, var, noise, *_ = result.moments(outliers.x)
+        predicted = scores.predicted.with_rows(outliers.numbers, mean, np.sqrt(var + noise))
+        scores = replace(scores, predicted=predicted)
+    return replace(result, cross_validation=replace(scores, outliers=outliers.numbers.tolist()))
+
+
+def fit_levels(
+    table: Table, n_given: int, columns: Columns, job: Job, n_full: int | None = None
+) -> Fitted:
+    """Each fidelity on top of the one below."""
+    levels, fitted = table.levels(job.ranks), None
+    for k, level in enumerate(levels):
+        own = table.at_level(level)
+        fitted = fit(own, n_given, columns, job.stage(k, len(levels)), fitted, n_full)
+        if job.ranks.size > 1:
+            fitted = Fitted.from_state(job.ranks.first(fitted.state()), job.settings)
+    assert fitted is not None
+    return fitted

@@ -19,6 +19,7 @@ STEPS = 60
 MOST_ROWS = 600
 TOLERANCE = 0.02  # in log evidence
 STEP = 0.01  # of a central difference of kernels, which loses twice the digits that features do
+GUIDED_WARPS = 0.4  # of the usual size, since a guide has the output's shape already
 WARP, NUGGET = -6, -5  # among the hyperparameters
 
 
@@ -35,8 +36,8 @@ class Covariance(NamedTuple):
 def _prior(covariance: Covariance, n_inputs: int, known: bool) -> tuple[Array, Array]:
     """The hyperparameters' centre, and a root of their covariance. The lengths share
     a part of theirs, and so do the inputs' warps, which lean towards the logarithm's side."""
-    d, warps = n_inputs, covariance.warps
-    both, fixed = warps and covariance.warps_output, covariance.length
+    d, warps = n_inputs, covariance.warps * (GUIDED_WARPS if covariance.guided else 1)
+    both, fixed = warps * covariance.warps_output, covariance.length
     blocks = [  # how many, their centre, each one's own std, and the shared std
         (d, np.log(fixed), 0, 0) if fixed else (d, np.log(d) / 2, 1, 0.8),  # log length
         (d, 0.3 * warps, warps, 0.5 * warps),  # an input's warp
@@ -46,7 +47,7 @@ def _prior(covariance: Covariance, n_inputs: int, known: bool) -> tuple[Array, A
         (1, 1, 2.5, 0),  # log trend
         (1, 1, 3 * known, 0),  # log c, which only a known noise has
         (1, -9, 5, 0),  # the slopes' log nugget
-        (1, 4, 3, 0) if covariance.guided else (1, NO_GUIDE, 0, 0),  # log guide
+        (1, 6, 3, 0) if covariance.guided else (1, NO_GUIDE, 0, 0),  # log guide
     ]
     centre = np.concatenate([np.full(count, float(middle)) for count, middle, *_ in blocks])
     root, first = np.zeros((len(centre), len(centre))), 0
@@ -56,7 +57,7 @@ def _prior(covariance: Covariance, n_inputs: int, known: bool) -> tuple[Array, A
         root[part, part] = own * np.eye(count) + extra
     if covariance.guided:  # it is warped nearly as the output is, and matters mostly linearly
         centre[2 * d - 1], root[2 * d - 1] = centre[WARP], root[WARP] + 0.3 * root[2 * d - 1]
-        centre[d - 1] += 0.5
+        centre[d - 1] += 1
     return centre, root
 
 

@@ -10,6 +10,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 import numpy as np
 
 from tagi_cy._network import Network
+from tagi_cy._utils import validation as check
 from tagi_cy._utils.types import Array, State
 from tagi_cy.surrogate.data import TINY, Data, HeldOut, Job
 from tagi_cy.surrogate.folds import Folds
@@ -75,6 +76,10 @@ class Member(ABC):
     def without_variance(self) -> Self:
         return self
 
+    def compact(self) -> Self:
+        """With its covariance's factor rounded to float32, which adds a std of about 1e-6."""
+        return self
+
     @abstractmethod
     def updated(self, every: Data | None, new: Data, job: Job) -> Self:
         """After new runs. `every` has the old ones and then those, if the old ones were kept."""
@@ -133,6 +138,25 @@ def scaled_difference_var(
     """var(s f(a) − t f(b)) from var f(a), var f(b) and var(f(a) − f(b)), with nothing to cancel."""
     s, t = scales
     return s * t * difference + (s - t) * (s * variances[0] - t * variances[1])
+
+
+def packed(lower: Array | None) -> Array | None:
+    """A lower triangle, row by row, in float32 if that loses nothing."""
+    if lower is None:
+        return None
+    entries = lower[np.tri(len(lower), dtype=bool)]
+    return single if np.array_equal(single := entries.astype(np.float32), entries) else entries
+
+
+def in_single_precision(factor: Array | None) -> Array | None:
+    return None if factor is None else factor.astype(np.float32).astype(float)
+
+
+def unpacked(entries: Any, name: str, size: int) -> Array:
+    """From a saved state."""
+    entries, lower = check.shaped(entries, name, (size * (size + 1) // 2,)), np.zeros((size, size))
+    lower[np.tri(size, dtype=bool)] = entries
+    return lower
 
 
 def restore_member(stored: Sequence[Any], settings: Settings) -> Member:

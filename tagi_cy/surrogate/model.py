@@ -1,6 +1,6 @@
 """The front door: raw simulator runs in, calibrated predictions out."""
 
-import functools
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Literal, Self, final
@@ -8,8 +8,9 @@ from typing import Any, Literal, Self, final
 import numpy as np
 from numpy.typing import ArrayLike
 
+from tagi_cy._core.categories import encode
 from tagi_cy._core.cubature import TOLERANCE, checked_tolerance, warn_if_missed
-from tagi_cy._core.model import Layerwise, SavedModel
+from tagi_cy._core.model import Layerwise, Model, ReliabilityWarning, SavedModel
 from tagi_cy._core.propagation import read_gaussian
 from tagi_cy._core.runs import Columns, Runs, read_runs
 from tagi_cy._io.checkpoint import Checkpoint, Journal, PathLike, fingerprint
@@ -18,26 +19,26 @@ from tagi_cy._runtime.blas import serial_blas
 from tagi_cy._runtime.ranks import Ranks
 from tagi_cy._utils import validation as check
 from tagi_cy._utils.progress import progress_bar
-from tagi_cy._utils.types import Array, State
+from tagi_cy._utils.types import Array, Indices, Names, State
 from tagi_cy.layers import GELU, Activation
 from tagi_cy.surrogate.cubature import cubature
 from tagi_cy.surrogate.data import Job
+from tagi_cy.surrogate.field import Field
+from tagi_cy.surrogate.field_fitting import fit_any
 from tagi_cy.surrogate.fitted import Fitted
-from tagi_cy.surrogate.fitting import fit, score
+from tagi_cy.surrogate.fitting import WRONG_GRADIENTS, score
+from tagi_cy.surrogate.narrowed import Narrowed
+from tagi_cy.surrogate.predictor import Predictor
 from tagi_cy.surrogate.settings import Settings, arguments_from_state
-from tagi_cy.surrogate.table import Table
-from tagi_cy.surrogate.transform import Transform
+from tagi_cy.surrogate.table import Table, read_first, require_runs, table_of, widened
 from tagi_cy.surrogate.updating import latent_predictions, update
 from tagi_cy.surrogate.validation import Validation
 
 Ends = tuple[float | None, float | None]
 
 
-def _outcomes(transform: Transform, latent: Sequence[Array], score: Any, noise: bool) -> Array:
-    values = latent[0] + score * np.sqrt(latent[1] + noise * latent[2])
-    return transform.restore(values.reshape(len(values), len(transform.scaling.scale))).reshape(
-        values.shape
-    )
+def _restored(state: State, settings: Settings) -> Field | Fitted:
+    return (Field if "inner" in state else Fitted).from_state(state, settings)
 
 
 @final
@@ -50,8 +51,9 @@ class Surrogate(SavedModel):
     Parameters
     ----------
     posterior : {"auto", "full", "last_layer", "diagonal"}
-        "full" gives each output small networks and Gaussian processes. The others have one wide
-        network for all the outputs.
+        "full" gives each output small networks and Gaussian processes. "auto" is the same, after
+        it has reduced a field to a few coordinates. The others have one wide network for all the
+        outputs.
     output_bounds : pair, or dict of pairs by output name or position, optional
         The least and greatest value that an output can take; None leaves an end open. Means,
         intervals and draws keep to them.
@@ -108,10 +110,10 @@ class Surrogate(SavedModel):
             y_scaling=y_scaling,
             output_bounds=output_bounds,
         )
-        self._result: Fitted | None = None
+        self._result: Field | Fitted | None = None
 
     @property
-    def _fitted(self) -> Fitted:
+    def _fitted(self) -> Field | Fitted:
         if self._result is None:
             raise ValueError("This Surrogate is not fitted yet: call fit(x, y) first.")
         return self._result
@@ -124,20 +126,36 @@ class Surrogate(SavedModel):
     @property
     def heteroscedastic(self) -> bool:
         """Whether the fitted noise depends on the inputs."""
-        return self._fitted.calibration.shape is not None
+        fitted = self._fitted
+        return (fitted.inner if isinstance(fitted, Field) else fitted).calibration.shape is not None
 
     @property
     def cross_validation(self) -> Validation:
-        """Scores on the training runs, each predicted by models that never saw it."""
+        """Scores on the training runs of the highest fidelity, each predicted by models that never
+        saw it."""
         return self._fitted.cross_validation
 
     @property
     def n_inputs(self) -> int:
-        return self._fitted.committee.widths[0]
+        return self._fitted.widths[0]
 
     @property
     def n_outputs(self) -> int:
-        return self._fitted.committee.widths[1]
+        return self._fitted.widths[1]
+
+    @property
+    def fidelities(self) -> tuple[int, ...]:
+        return tuple(each.fidelity for each in self._fitted.levels if each.fidelity is not None)
+
+    def _at(self, fidelity: int | None) -> Predictor:
+        if fidelity is None:
+            return self._fitted
+        if fidelity not in self.fidelities:
+            known = (
+                f"one of {list(self.fidelities)}" if self.fidelities else "None, as it was in fit"
+            )
+            raise ValueError(f"fidelity must be {known}, not {fidelity!r}.")
+        return self._fitted.levels[self.fidelities.index(fidelity)]
 
     def fit(
         self,
@@ -145,57 +163,87 @@ class Surrogate(SavedModel):
         y: ArrayLike,
         noise_std: ArrayLike | None = None,
         *,
+        gradients: ArrayLike | None = None,
+        fidelity: ArrayLike | None = None,
         skip_failed: bool = False,
         progress: bool = True,
         comm: Any = None,
         checkpoint: PathLike | None = None,
         checkpoint_seconds: float = 60,
     ) -> Self:
-        """Start afresh from the runs x (n, X) and y (n, Y) or (n,), in any units.
+        """Start afresh from runs, in any units.
 
-        `noise_std` is one number, or one for each output, row or entry; None learns it.
-        `skip_failed` leaves out the rows with NaN or infinity and counts them in `n_skipped`.
+        Parameters
+        ----------
+        x : array_like
+            (n, X). Columns of text, of booleans or of a category type are categorical.
+        y : array_like
+            (n, Y) or (n,). The outputs may be the nodes of a field or the times of a curve.
+        noise_std : array_like, optional
+            One number, or one for each output, row or entry. By default it is learned.
+        gradients : array_like, optional
+            The derivatives (n, Y, X), or (n, X) for one output, with NaN where they are unknown.
+            Their noise is learned.
+        fidelity : array_like, optional
+            (n,) whole numbers, higher for better runs.
+        skip_failed : bool
+            Leaves out the rows with NaN or infinity in x or y, and counts them in `n_skipped`.
+        progress : bool
+            Whether a long fit shows a bar.
+        comm : mpi4py.MPI.Intracomm, optional
+            Each rank passes its own rows, and gets the same model.
+        checkpoint : path, optional
+            A file from which the same call resumes.
+        checkpoint_seconds : float
+            About how often that is written.
 
-        With an mpi4py `comm`, each rank passes its own rows and gets the same model. A `checkpoint`
-        file is written about every `checkpoint_seconds`, and the same call resumes from it.
+        Returns
+        -------
+        Surrogate
+            This one.
         """
         ranks, settings = Ranks(comm), self._settings
-        runs = read_runs(x, y, noise_std, skip_failed, Columns(), ranks=ranks)
-        start = self._state() | {"fitted": None, "columns": vars(Columns()), "n_skipped": 0}
+        runs = read_first(x, y, noise_std, skip_failed, ranks)
+        start = self._state(fitted=False) | {"columns": Columns().state(), "n_skipped": 0}
         ranks.agree((fingerprint(start), checkpoint is None), "their settings, by fingerprint")
-        if runs.n_total < 2:
-            raise ValueError("A surrogate needs at least two runs to tell how wrong it is.")
+        require_runs(table := self._table(runs, gradients, fidelity), ranks)
         if noise_std is not None and settings.heteroscedastic:
             raise ValueError("heteroscedastic=True learns the noise: leave out noise_std.")
-        ranks.together(lambda: self._require_bounds(runs))
         journal = None
         if checkpoint is not None:
-            task = start, runs.x, runs.y, runs.noise_std, runs.rows
+            task = start, vars(table), len(runs.x), runs.columns.state()
             store = Checkpoint(checkpoint, checkpoint_seconds, "Surrogate", task, ranks)
             saved = store.load() or {}
             if saved.get("fitted"):
-                self._commit(Fitted.from_state(saved["fitted"], settings), runs)
+                self._commit(_restored(saved["fitted"], settings), runs)
                 return self
             journal = Journal(store, start, saved.get("journal", []))
         with progress_bar(100, "%", progress and not ranks.rank) as report, serial_blas:
             threads, n_given = ranks.threads(self.n_threads), int(ranks.total(len(runs.x)))
             job = Job(settings, self.seed, threads, lambda done: report(int(100 * done)), ranks)
-            result = fit(Table.of(runs), n_given, runs.columns, replace(job, journal=journal))
-        if ranks.size > 1:
-            result = Fitted.from_state(ranks.first(result.state()), settings)
+            result = fit_any(table, n_given, runs.columns, replace(job, journal=journal))
+        if ranks.size > 1 and isinstance(result, Field):
+            result = _restored(ranks.first(result.state()), settings)
         self._commit(result, runs)
         if journal:
             journal.store.offer(self._state, last=True)
         return self
 
-    def _require_bounds(self, runs: Runs) -> None:
+    def _table(self, runs: Runs, gradients: Any, fidelity: Any, first: int = 0) -> Table:
+        """Of runs to train on."""
+        if gradients is not None and self._settings.posterior not in ("auto", "full"):
+            raise ValueError('gradients need posterior="auto" or "full".')
+        table = table_of(runs, gradients, fidelity, first)
+        runs.ranks.together(lambda: self._require_bounds(table, runs.columns.output_names, first))
+        return table
+
+    def _require_bounds(self, table: Table, names: Names, first: int) -> None:
         if self._settings.output_bounds is None:
             return
-        names, table = runs.columns.output_names, Table.of(replace(runs, ranks=Ranks()))
         low, high = self._settings.bounds(table.y.shape[1], names)
         for row, k in np.argwhere((table.y < low) | (table.y > high))[:1]:
             raise ValueError(
-                f"y has {table.y[row, k]:g} at row {table.numbers[row]}, column "
+                f"y has {table.y[row, k]:g} at row {table.numbers[row] - first}, column "
                 f"{repr(names[k]) if names else k}, outside its output_bounds of {low[k]:g} to "
                 f"{high[k]:g}."
             )
@@ -203,14 +251,18 @@ class Surrogate(SavedModel):
     def _job(self) -> Job:
         return Job(self._settings, self.seed, self.n_threads)
 
-    def _commit(self, result: Fitted, runs: Runs) -> None:
+    def _commit(self, result: Field | Fitted, runs: Runs) -> None:
+        for level in result.levels:
+            for note in level.cross_validation.notes:
+                if note.startswith(WRONG_GRADIENTS):
+                    where = "" if level.fidelity is None else f"At fidelity {level.fidelity}: "
+                    warnings.warn(where + note, ReliabilityWarning, stacklevel=3)
         self._result, self._columns = result, runs.columns
         self.n_skipped = runs.n_skipped
 
-    def _read(self, x: Any, y: Any, noise_std: Any, skip_failed: bool) -> Runs:
-        widths = self.n_inputs, self.n_outputs
-        runs = read_runs(x, y, noise_std, skip_failed, self._columns, widths)
-        return replace(runs, columns=replace(self._columns, bounds=runs.columns.bounds))
+    def _read(self, x: Any, y: Any, noise_std: Any, skip_failed: bool, known: Columns) -> Runs:
+        runs = read_runs(x, y, noise_std, skip_failed, known, (self.n_inputs, self.n_outputs))
+        return replace(runs, columns=replace(known, bounds=runs.columns.bounds))
 
     def update(
         self,
@@ -218,6 +270,8 @@ class Surrogate(SavedModel):
         y: ArrayLike,
         noise_std: ArrayLike | None = None,
         *,
+        gradients: ArrayLike | None = None,
+        fidelity: ArrayLike | None = None,
         skip_failed: bool = False,
     ) -> Self:
         """Take in more runs. Arguments as in `fit`.
@@ -225,11 +279,14 @@ class Surrogate(SavedModel):
         A few runs that the model expected are absorbed, much faster than by fitting again, and
         join `cross_validation` as it predicted them. Otherwise it fits again from all the runs.
         """
-        fitted, runs = self._fitted, self._read(x, y, noise_std, skip_failed)
+        fitted, known = self._fitted, widened(self._columns, x, self.n_inputs)
+        runs = self._read(x, y, noise_std, skip_failed, known)
         if fitted.noise_known != (noise_std is not None):
             raise ValueError("Pass noise_std to update if, and only if, it was passed to fit.")
-        self._require_bounds(runs)
-        new, n_given = Table.of(runs, fitted.n_given), fitted.n_given + len(runs.x)
+        if bool(self.fidelities) != (fidelity is not None):
+            raise ValueError("Pass fidelity to update if, and only if, it was passed to fit.")
+        new = self._table(runs, gradients, fidelity, fitted.n_given)
+        n_given = fitted.n_given + len(runs.x)
         with serial_blas:
             result = update(fitted, new, n_given, runs.columns, self._job())
         self._commit(result, runs)
@@ -240,15 +297,19 @@ class Surrogate(SavedModel):
     ) -> tuple[Array, ...]:
         return self._fitted.over_rows(function, x, self._columns, self.n_threads)
 
-    def predict(self, x: ArrayLike) -> Prediction:
-        """The outputs at x (n, X), in the user's units."""
-        fitted = self._fitted
-        mean, var, noise, *latent = self._over_rows(fitted.moments, x)
-        outcomes = functools.partial(_outcomes, fitted.transform, latent) if latent else None
-        return Prediction(mean, var, noise, outcomes=outcomes)
+    def predict(self, x: ArrayLike, *, fidelity: int | None = None) -> Prediction:
+        """The outputs at x (n, X), in the user's units, and by default at the highest fidelity."""
+        return self._at(fidelity).predict(x, self._columns, self.n_threads)
 
-    def predict_mean(self, x: ArrayLike) -> Array:
-        return self._over_rows(self._fitted.mean, x)[0]
+    def predict_mean(self, x: ArrayLike, *, fidelity: int | None = None) -> Array:
+        level = self._at(fidelity)
+        return level.over_rows(level.mean, x, self._columns, self.n_threads)[0]
+
+    def variance_by_fidelity(self, x: ArrayLike) -> Array:
+        return self._over_rows(self._fitted.variance_by_fidelity, x)[0]
+
+    def narrowed(self, outputs: Indices) -> Model | None:
+        return Narrowed(self, field, outputs) if isinstance(field := self._fitted, Field) else None
 
     def jacobian(self, x: ArrayLike) -> Array:
         """(n, Y, X): the derivatives of the predicted mean."""
@@ -267,12 +328,19 @@ class Surrogate(SavedModel):
     ) -> Moments:
         """The noise-free output's moments for Gaussian inputs. The arguments are those of
         `Network.propagate`. `tagi_cy.propagate` takes any distribution."""
-        inputs = read_gaussian(mean, cov, std, self.n_inputs, self.input_names, self.n_threads)
+        names, categories = self.input_names, self.categories
+        mean = encode(check.by_name(mean, "mean", names), categories, self.n_inputs, names)
+        inputs = read_gaussian(mean, cov, std, self.n_inputs, names, self.n_threads)
+        if inputs.var[:, list(categories)].any():
+            raise ValueError(
+                "A categorical input must have no variance here. tagi_cy.propagate takes a "
+                "Categorical distribution."
+            )
         result = cubature(self, inputs, checked_tolerance(tolerance))
         warn_if_missed(result.error, tolerance)
         return result
 
-    def layerwise(self) -> Layerwise:
+    def layerwise(self) -> Layerwise | None:
         return self._fitted.layerwise(self._settings.activation)
 
     def expected_q2(self) -> Array:
@@ -291,29 +359,32 @@ class Surrogate(SavedModel):
         y: ArrayLike,
         noise_std: ArrayLike | None = None,
         *,
+        fidelity: ArrayLike | None = None,
         skip_failed: bool = False,
     ) -> Validation:
-        """Scores on runs that the model has not seen, whose own `noise_std` may be given."""
-        runs = self._read(x, y, noise_std, skip_failed)
-        table, fitted = Table.of(runs), self._fitted
+        """Scores on runs that the model has not seen, whose own `noise_std` may be given. If they
+        have a `fidelity`, those of the highest among them are scored."""
+        runs = self._read(x, y, noise_std, skip_failed, self._columns)
+        table = table_of(runs, fidelity=fidelity)
+        table, fitted = table.at_level(level := table.levels()[-1]), self._at(level)
         mean, var = latent_predictions(fitted, table, self._job())
         scores = score(table.y, mean, var, fitted.transform, self._columns)
         return scores.at_rows(table.numbers, len(runs.x))
 
-    def _state(self) -> State:
+    def _state(self, fitted: bool = True) -> State:
         return {
             "settings": self._settings.state(),
             "seed": self.seed,
             "n_skipped": self.n_skipped,
-            "columns": vars(self._columns),
-            "fitted": self._result and self._result.state(),
+            "columns": self._columns.state(),
+            "fitted": self._result.state() if self._result and fitted else None,
         }
 
     @classmethod
     def _rebuilt(cls, state: State) -> Self:
         model = cls(**arguments_from_state(state["settings"]), seed=state["seed"])
         if state["fitted"] is not None:
-            model._result = Fitted.from_state(state["fitted"], model._settings)
+            model._result = _restored(state["fitted"], model._settings)
             model._columns = Columns.from_state(state["columns"], model.n_inputs, model.n_outputs)
             model.n_skipped = state["n_skipped"]
         return model
@@ -321,8 +392,7 @@ class Surrogate(SavedModel):
     def __repr__(self) -> str:
         if self._result is None:
             return f"Surrogate(posterior={self.posterior!r}), not fitted"
-        noise = "input-dependent" if self.heteroscedastic else "constant"
-        return (
-            f"Surrogate(posterior={self.posterior!r}): {self._result.committee.describe()}, "
-            f"{'known' if self._result.noise_known else noise} noise\n{self.cross_validation}"
-        )
+        title = f"Surrogate(posterior={self.posterior!r}): {self._result.describe()}"
+        if len(levels := self.fidelities) > 1:
+            title += f"; fidelities {', '.join(map(str, levels))}, scored at {levels[-1]}"
+        return f"{title}\n{self.cross_validation}"

@@ -22,7 +22,16 @@ from tagi_cy.layers import Activation
 from tagi_cy.surrogate.data import LEAST_NOISE, STEP, TINY, Data, Job, Rows
 from tagi_cy.surrogate.layerwise import between, fixed_network
 from tagi_cy.surrogate.linear_posterior import condition_weights
-from tagi_cy.surrogate.member import Description, Function, Layered, Member, Stack
+from tagi_cy.surrogate.member import (
+    Description,
+    Function,
+    Layered,
+    Member,
+    Stack,
+    in_single_precision,
+    packed,
+    unpacked,
+)
 from tagi_cy.surrogate.settings import Settings
 
 FLOOR, CEILING = 0.1, 5.0  # where the inputs' and the output's warps turn straight in training
@@ -244,6 +253,9 @@ class SmallNetwork(Member):
     def without_variance(self) -> Self:
         return replace(self, factor=None)
 
+    def compact(self) -> Self:
+        return replace(self, factor=in_single_precision(self.factor))
+
     def updated(self, every: Data | None, new: Data, job: Job) -> Self:
         if every is None:
             return self
@@ -287,6 +299,7 @@ class SmallNetwork(Member):
 
     def state(self) -> State:
         fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        fields["factor"] = packed(self.factor)
         return fields | {"architecture": [list(self.architecture.widths), self.architecture.warps]}
 
     @classmethod
@@ -295,11 +308,10 @@ class SmallNetwork(Member):
         if len(widths) < 3 or widths[-1] != 1:
             raise ValueError("a member's layers do not fit the data")
         size = count_parameters(widths) - (not warps) * (widths[0] + 1)
-        shapes = {"theta": (size,), "prior_std": (size,), "factor": (size, size)}
         arrays: State = {
-            key: check.shaped(state[key], key, shape)
-            for key, shape in shapes.items()
-            if key != "factor" or state[key] is not None
+            key: check.shaped(state[key], key, (size,)) for key in ("theta", "prior_std")
         }
+        if state["factor"] is not None:
+            arrays["factor"] = unpacked(state["factor"], "factor", size)
         arrays["architecture"] = shared_architecture(widths, settings.activation, warps)
         return cls(**state | arrays)

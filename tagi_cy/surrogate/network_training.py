@@ -92,7 +92,7 @@ class NetworkTrainer(Trainer):
             rows = data.sample(others, self.most_rows, job.seed + index, job.shards)
             screens.append(Screen.choose(rows, MOST_INPUTS))
             training.append(screens[-1].rows(rows))
-            widths = widths_of(index, data.x.shape[1], settings)
+            widths = widths_of(index, training[-1].x.shape[1], settings)
             n, size = len(rows.y), count_parameters(widths)
             require_memory(
                 8.0 * size * (thread_count(job.n_threads) * (n + 3 * size) + len(folds) * size),

@@ -24,7 +24,15 @@ from tagi_cy.surrogate.data import Data, Job, Rows, some_of
 from tagi_cy.surrogate.folds import first_of_each
 from tagi_cy.surrogate.hyperparameters import Covariance, Hyperparameters, learn
 from tagi_cy.surrogate.linear_posterior import condition_weights
-from tagi_cy.surrogate.member import Description, Function, Member, scaled_difference_var
+from tagi_cy.surrogate.member import (
+    Description,
+    Function,
+    Member,
+    in_single_precision,
+    packed,
+    scaled_difference_var,
+    unpacked,
+)
 from tagi_cy.surrogate.settings import Settings
 
 MOST_ROWS = 20_000
@@ -108,10 +116,7 @@ class Process(Member):
         middle = latent[: len(rows.y)].mean()
         latent[: len(rows.y)] -= middle
         mean, factor = condition_weights(
-            lambda part: (
-                rows.features(lambda x: process._features(x)[0], part) * std,
-                latent[part],
-            ),
+            lambda part: (process.prior_features(found, rows, part), latent[part]),
             noise**-0.5,
             len(std),
             n_threads,
@@ -143,6 +148,11 @@ class Process(Member):
         phi = features[:, : len(self.centres)]
         missed = np.maximum(1 - np.einsum("ij,ij->i", phi, phi), 0) + LEAST_NUGGET
         return features, mean, slope, self.signal * missed + self.misfit
+
+    def prior_features(self, found: Hyperparameters, rows: Rows, part: slice) -> Array:
+        """Of those observations, for weights with a standard normal prior."""
+        features = rows.features(lambda x: self._features(x)[0], part)
+        return features * found.prior_std(len(self.centres))
 
     def _weights_var(self, features: Array) -> Array:
         """Overwrites the features."""
@@ -215,12 +225,18 @@ class Process(Member):
     def without_variance(self) -> Self:
         return replace(self, whitening=None, factor=None)
 
+    def compact(self) -> Self:
+        return replace(self, factor=in_single_precision(self.factor))
+
     def updated(self, every: Data | None, new: Data, job: Job) -> Process:
         if every is None:
             return self
         rows = every.sample(np.arange(len(every.x)), MOST_ROWS, job.seed)
         process = self.conditioned(learn(self.covariance, rows, self.mode), rows, job.seed)
         return process.without_variance() if self.factor is None else process
+
+    def _triangles(self) -> State:
+        return {"whitening": packed(self.whitening), "factor": packed(self.factor)}
 
     def description(self) -> Description:
         fields: dict[str, Array | float] = {
@@ -233,9 +249,7 @@ class Process(Member):
         names = "origin", "kappas", "ceiling", "metric", "centres", "weights", "signal"
         fields |= {name: getattr(self, name) for name in names}
         fields["misfit"] = self.misfit + self.signal * LEAST_NUGGET
-        for name, lower in ("whitening", self.whitening), ("factor", self.factor):
-            if lower is not None:
-                fields[name] = lower[np.tril_indices(len(lower))]
+        fields |= {name: lower for name, lower in self._triangles().items() if lower is not None}
         return Description("PROCESS", None, fields)
 
     def label(self) -> str:
@@ -243,7 +257,7 @@ class Process(Member):
 
     def state(self) -> State:
         fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
-        return fields | {"covariance": list(self.covariance)}
+        return fields | self._triangles() | {"covariance": list(self.covariance)}
 
     @classmethod
     def from_state(cls, state: State, settings: Settings) -> Process:
@@ -264,8 +278,9 @@ class Process(Member):
             "centres": (count, n_inputs + rows - 1),
             "weights": (size,),
         }
-        if state["factor"] is not None or state["whitening"] is not None:
-            shapes |= {"whitening": (count, count), "factor": (size, size)}
         arrays: State = {key: check.shaped(state[key], key, shape) for key, shape in shapes.items()}
+        if state["factor"] is not None or state["whitening"] is not None:
+            for key, side in ("whitening", count), ("factor", size):
+                arrays[key] = unpacked(state[key], key, side)
         arrays["covariance"] = covariance
         return cls(**state | arrays)

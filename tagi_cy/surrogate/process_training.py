@@ -15,27 +15,21 @@ from tagi_cy.surrogate.process import MOST_ROWS, Process
 from tagi_cy.surrogate.schedule import Rounds, each
 from tagi_cy.surrogate.screening import Screen
 
-# The order of the kernel, and the number of directions. A simulator's output often follows one or
-# two groups of its inputs, which after the warps are nearly linear combinations.
-COVARIANCES = (0, 0), (2, 1), (3, 2)
-# On a full grid of three levels, lengths and warps can be bent to fit the runs exactly, with no
-# regard to what lies between. These come near to interpolating by parabolas instead.
-COARSE = [Covariance(0, 0, warps=False, length=length) for length in (1.0, 2.0)]
 MOST_INPUTS = 256
 
 
 def fit_process(covariance: Covariance, rows: Rows, seed: int) -> tuple[Member, float]:
     """The member, and its noise."""
     screen = Screen.choose(rows, MOST_INPUTS)
-    found = learn(covariance, rows := screen.rows(rows))
+    rows = screen.rows(rows)
+    found = learn(covariance._replace(guided=rows.guided), rows)
     return screen.around(Process.conditioned(found, rows, seed)), found.noise(rows)
 
 
 @final
 class ProcessTrainer(Trainer):
-    def __init__(self, warps: bool, coarse: bool) -> None:
-        self.covariances = COARSE if coarse else [Covariance(*pair, warps) for pair in COVARIANCES]
-        self.n_candidates = len(self.covariances)
+    def __init__(self, covariances: list[Covariance]) -> None:
+        self.covariances, self.n_candidates = covariances, len(covariances)
 
     def hold_out(self, data: Data, folds: Folds, job: Job) -> Rounds[HeldOut]:
         n, shards = len(data.x), job.shards

@@ -20,9 +20,9 @@ def rounded(table: Array) -> Array:
     return np.asarray(np.rint(table / GRID) * GRID)
 
 
-def for_training(convert: Callable[[Array], Array], table: Array) -> Array:
-    result = empty_table(*table.shape)
-    for rows in check.slabs(*table.shape):
+def for_training(convert: Callable[[Array], Array], table: Array, width: int = 0) -> Array:
+    result = empty_table(len(table), width or table.shape[1])
+    for rows in check.slabs(*result.shape):
         result[rows] = rounded(convert(table[rows]))
     return result
 

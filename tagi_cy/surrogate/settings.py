@@ -124,6 +124,11 @@ class Settings:
         """Whether the mean is to be one dense network of the given widths."""
         return self.hidden is not None and self.warp is False
 
+    @property
+    def fixes_outputs(self) -> bool:
+        """Whether the members are to predict the outputs themselves, and no basis of them."""
+        return self.posterior != "auto" or self.plain or self.y_scaling is not None
+
     def bounds(self, n_outputs: int, names: Names) -> Array:
         """(2, Y), infinite where an end is open."""
         table = np.repeat(np.array(OPEN)[:, None], n_outputs, axis=1)

@@ -46,9 +46,16 @@ class Link:
         (has_low, has_high, low, high), (above, below) = self._parts, self._gaps(y)
         return above * below / np.where(has_low & has_high, high - low, 1)
 
+    @functools.cached_property
+    def is_logarithm(self) -> bool:
+        """Whether every output has a low end, and no other."""
+        return bool(np.all(self._parts[0] & ~self._parts[1]))
+
     def inverse(self, t: Array) -> Array:
         has_low, has_high, low, high = self._parts
         power = np.exp(np.clip(t, -2 * LARGEST_POWER, LARGEST_POWER))
+        if self.is_logarithm:
+            return np.asarray(low + power)
         inside = np.where(has_high, (high - low) * power / (1 + power), power)
         return np.where(has_low, low + inside, np.where(has_high, high - 1 / power, t))
 
@@ -77,13 +84,26 @@ class Transform:
         return np.flatnonzero(np.isfinite(np.vstack([self.ends, self.bounds])).any(axis=0))
 
     @functools.cached_property
+    def _own(self) -> slice | Indices:
+        """The special outputs, as a view if that is all of them."""
+        return slice(None) if len(self.special) == self.ends.shape[1] else self.special
+
+    @functools.cached_property
     def _link(self) -> Link:
-        return Link(self.ends[:, self.special])
+        return Link(self.ends[:, self._own])
+
+    @functools.cached_property
+    def _limits(self) -> Array | None:
+        return self.bounds[:, self._own] if np.isfinite(self.bounds).any() else None
+
+    def outputs(self, chosen: slice | Indices) -> Transform:
+        scaling = Scaling(self.scaling.centre[chosen], self.scaling.scale[chosen])
+        return Transform(scaling, self.ends[:, chosen], self.bounds[:, chosen])
 
     def linked(self, y: Array) -> Array:
         if len(self.special):
             y = np.array(y, float)
-            y[:, self.special] = self._link(y[:, self.special])
+            y[:, self._own] = self._link(y[:, self._own])
         return y
 
     def __call__(self, y: Array) -> Array:
@@ -94,7 +114,7 @@ class Transform:
         if len(self.special) == 0:
             return np.ones((1, 1))
         result = np.ones(y.shape)
-        result[:, self.special] = self._link.steepness(y[:, self.special])
+        result[:, self._own] = self._link.steepness(y[:, self._own])
         return result
 
     def noise(self, y: Array, std: Array) -> Array:
@@ -102,12 +122,13 @@ class Transform:
         return np.broadcast_to(self.scaling.noise_for_training(std / self.steepness(y)), y.shape)
 
     def _unlinked(self, t: Array) -> Array:
-        return np.clip(self._link.inverse(t), *self.bounds[:, self.special])
+        y = self._link.inverse(t)
+        return y if self._limits is None else np.clip(y, *self._limits)
 
     def restore(self, latent: Array) -> Array:
         y = self.scaling.restore(latent)
         if len(self.special):
-            y[:, self.special] = self._unlinked(y[:, self.special])
+            y[:, self._own] = self._unlinked(y[:, self._own])
         return y
 
     def slopes(self, latent: Array) -> Array:
@@ -123,9 +144,11 @@ class Transform:
         median. By Gauss-Hermite quadrature, where the transform is not linear."""
         result = var * self.scaling.scale**2
         if len(self.special):
-            t, std = self.scaling.restore(latent)[:, self.special], np.sqrt(result[:, self.special])
-            moves = self._unlinked(t + NODES[:, None, None] * std) - self._unlinked(t)
-            result[:, self.special] = np.tensordot(NODE_WEIGHTS, moves**2, 1)
+            t, std = self.scaling.restore(latent)[:, self._own], np.sqrt(result[:, self._own])
+            median, total = self._unlinked(t), np.zeros(t.shape)
+            for node, weight in zip(NODES, NODE_WEIGHTS, strict=True):
+                total += weight * (self._unlinked(t + node * std) - median) ** 2
+            result[:, self._own] = total
         return result
 
     def description(self) -> State:

@@ -102,6 +102,25 @@ class Validation:
         assert self.predicted is not None
         return replace(self, predicted=replace(self.predicted, rows=rows, n_given=n_given))
 
+    def showing(self, rows: Indices) -> Validation:
+        """With the predictions of just those of its runs."""
+        old = self.predicted
+        assert old is not None
+        kept = replace(old, rows=old.rows[rows], mean=old.mean[rows], std=old.std[rows])
+        return replace(self, predicted=kept)
+
+    @staticmethod
+    def side_by_side(parts: Sequence[Validation]) -> Validation:
+        """Of the same runs, and consecutive outputs."""
+
+        def joined(items: Sequence[Any], *names: str) -> Any:
+            arrays = {name: np.hstack([getattr(each, name) for each in items]) for name in names}
+            return replace(items[0], **arrays)
+
+        predicted = joined([part.predicted for part in parts], "mean", "std", "centre", "spread")
+        whole: Validation = joined(parts, "q2", "rmse", "coverage", "log_likelihood")
+        return replace(whole, predicted=predicted)
+
     def followed_by(self, later: Validation) -> Validation:
         """The scores of both together. The later runs' row numbers already follow these."""
         old, new, n = self.predicted, later.predicted, self.n_rows + later.n_rows
@@ -173,12 +192,16 @@ class Validation:
 
     def __repr__(self) -> str:
         rows = np.column_stack([self.q2, self.rmse, self.coverage, self.log_likelihood])
-        names = (self.names or [f"y{index}" for index in range(len(rows))])[:20]
+        names, count = list(self.names or [f"y{k}" for k in range(len(rows[:21]))]), len(rows)
+        if count > 20:
+            worst = int(rows[:, 0].argmin())
+            names = ["median", f"worst: {self.names[worst] if self.names else f'y{worst}'}"]
+            rows = np.array([np.median(rows, axis=0), rows[worst]])
         width = max(6, *map(len, names))
         lines = [f"{'output':<{width}}          Q2       RMSE  95% covers  log-likelihood"]
         lines += [
             f"{name:<{width}}{q2:12.6f}{rmse:11.3g}{coverage:12.1%}{likelihood:16.4g}"
             for name, (q2, rmse, coverage, likelihood) in zip(names, rows, strict=False)
         ]
-        more = f", {len(rows) - 20:,} more outputs" if len(rows) > 20 else ""
+        more = f", {count:,} outputs" if count > 20 else ""
         return "\n".join([*lines, f"({self.n_rows:,} rows{more})", *self.remarks()])

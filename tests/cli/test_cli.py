@@ -8,6 +8,7 @@ import sys
 import numpy as np
 import pandas as pd
 import pytest
+from support import everything
 
 import tagi_cy as tg
 from tagi_cy.cli import main
@@ -227,3 +228,54 @@ def test_a_networks_rules_are_compared(name, run, tmp_path):
 
 def test_a_surrogate_has_no_rules_to_compare(run, files):
     assert "not on a Surrogate" in run("propagate", "model.tagi", "--compare", status=1).err
+
+
+@pytest.mark.slow
+def test_a_field_with_categories_fidelities_and_gradients_through_every_command(run, tmp_path):
+    x, y, more = everything()
+    x["kind"] = x["kind"].replace("c", "=1+1")
+    outputs = pd.DataFrame(y).add_prefix("T")
+    slopes = pd.DataFrame(more["gradients"][:, :, 0]).add_prefix("dT").add_suffix("/drate")
+    table = pd.concat([x, outputs, slopes], axis=1).assign(mesh=more["fidelity"])
+    table.to_csv("runs.csv", index=False)
+    said = run("fit", "runs.csv", "--target", "T*", "--fidelity", "mesh", "-o", "m.tagi").err
+    assert all(part in said for part in ("'kind' is categorical", "260 of the", "2 inputs"))
+    text = run("predict", "m.tagi", "runs.csv", "--fidelity", 0).out
+    predicted = pd.read_csv(io.StringIO(text))
+    np.testing.assert_allclose(predicted["T3_mean"][:16], y[:16, 3], atol=0.01)
+    assert predicted["kind"][:3].tolist() == ["b", "a", "'=1+1"]
+    (tmp_path / "in.toml").write_text('[inputs]\nrate = 1.0\nkind = { categories = ["b", "a"] }\n')
+    mean = run("propagate", "m.tagi", "--inputs", "in.toml").out.splitlines()[1].split()[1]
+    assert float(mean) == pytest.approx(1.27 * np.exp(-0.1), abs=0.01)
+    runs = pd.read_csv(
+        io.StringIO(run("suggest", "m.tagi", "-n", 2, "--cost", 0, 1, "--cost", 1, 1).out)
+    )
+    assert (list(runs), runs["fidelity"].tolist()) == (["rate", "kind", "fidelity"], [1, 1])
+    run("report", "m.tagi", "--test", "runs.csv")
+    assert "The outputs as a whole" in (tmp_path / "report.html").read_text()
+    table.assign(kind="d").to_csv("new.csv", index=False)
+    assert "line 2, column 'kind': 'd' is none" in run("predict", "m.tagi", "new.csv", status=1).err
+
+
+def test_numbers_may_be_declared_labels_or_integers_and_spellings_must_agree(run):
+    table = pd.DataFrame({"grade": [10, 30, 20] * 6, "plies": [1, 2, 3, 4, 2, 1] * 3})
+    table.assign(y=table["plies"] + table["grade"] % 20).to_csv("runs.csv", index=False)
+    run(
+        "fit",
+        "runs.csv",
+        "--target",
+        "y",
+        "--categorical",
+        "grade",
+        "--integer",
+        "plies",
+        "-o",
+        "m.tagi",
+    )
+    runs = pd.read_csv(io.StringIO(run("suggest", "m.tagi", "-n", 12).out))
+    assert (set(runs["grade"]), set(runs["plies"])) == ({10, 20, 30}, {1, 2, 3, 4})
+    table.assign(grade=["Tin", "tin.", "zinc"] * 6).to_csv("runs.csv", index=False)
+    assert (
+        "elsewhere spelt"
+        in run("fit", "runs.csv", "--target", "plies", "-o", "m.tagi", status=1).err
+    )

@@ -64,7 +64,6 @@ REFUSED = {
     "a,y\n1,2\n2,5\na,y\n3,4\n": "line 4",
     "run,a,y\nA,1,2\nB,2,5\nTotal,3,7\n": "'Total' looks like a summary",
     "a,y\n1,2\n2,5\n4,1\n3,3\n10,11\n": "the sum of the other rows",
-    "alloy,a,y\n" + "steel,1,2\nbrass,2,3\n" * 2: "a few words that repeat",
     "k,a,y\n" + "".join(f"{k},0.5,{k * k}\n" for k in range(12)): "counts the rows",
 }
 

@@ -10,7 +10,15 @@ import pandas as pd
 import pytest
 import reference
 from scipy.spatial.distance import cdist
-from support import ACTIVATIONS_AND_RULES, dense, random_covariance, runs, toy_data
+from support import (
+    ACTIVATIONS_AND_RULES,
+    assert_close,
+    dense,
+    everything,
+    random_covariance,
+    runs,
+    toy_data,
+)
 
 import tagi_cy as tg
 
@@ -174,6 +182,33 @@ def test_members_that_screen_their_inputs_beside_a_wide_one(tmp_path, monkeypatc
         "last_layer",
     }
     check(model, x, tmp_path)
+
+
+def test_a_field_with_categories_and_fidelities(tmp_path):
+    x, y, more = everything()
+    model = tg.Surrogate(iterations=3).fit(x, y, fidelity=more["fidelity"])
+    assert len(model._fitted.inner.guided)
+    rows, compiled = model._columns.rows(x, "x", 2)[:3] * [1.1, 1], Compiled(model, tmp_path)
+    for row in rows:
+        p, (mean, epistemic, noise) = model.predict(row), compiled("predict", [row], 260, 260, 260)
+        assert_close(mean, p.mean[0], 1e-8)
+        np.testing.assert_allclose(
+            np.sqrt([epistemic, noise]), np.sqrt([p.epistemic_var[0], p.noise_var[0]]), 0, 1e-7
+        )
+        assert_close(compiled("gradient", [row], (260, 2))[0], model.jacobian(row)[0], 1e-7)
+    check_points(model, compiled, rows[0], np.diag([0.01, 0]))
+    compiled("mean", [[1, 0.5]], 260, status=1)
+    compiled("propagate", [rows[0], np.eye(2)], 260, (260, 260), (2, 260), status=2)
+    assert "2.0 for c" in (tmp_path / "tagi_model.h").read_text()
+
+
+def test_a_field_too_large_for_its_covariance_is_still_exported(tmp_path, monkeypatch):
+    for module in "export", "export.tables":
+        monkeypatch.setattr(f"tagi_cy.{module}.MOST_PROPAGATED", 11)
+    x, y, _ = everything()
+    compiled = Compiled(model := tg.Surrogate(iterations=3).fit(x[:15], y[:15]), tmp_path)
+    assert_close(compiled("mean", [[1, 2]], 260)[0], model.predict_mean([1, "c"])[0], 1e-8)
+    compiled("propagate", [[1, 2], np.zeros((2, 2))], 260, (260, 260), (2, 260), status=4)
 
 
 def test_no_training_row_is_in_the_source_in_any_of_the_models_units(tmp_path):

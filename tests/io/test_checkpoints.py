@@ -11,6 +11,7 @@ from support import dense, small_sampled, toy_data
 import tagi_cy as tg
 from tagi_cy._runtime import limits
 
+multiprocessing.set_forkserver_preload(["tagi_cy", "scipy.stats", "pytest"])
 X, Y = toy_data(150)
 JOBS = {
     "network": (lambda: dense([3, 20, 2]), {"epochs": 40}),
@@ -26,6 +27,7 @@ def job(name, path):
 
 
 @pytest.mark.parametrize("name", JOBS)
+@pytest.mark.slow
 def test_a_job_that_is_killed_again_and_again_ends_as_one_left_alone(name, tmp_path):
     path, expected = tmp_path / "job.tagi", job(name, None).predict(X)
 

@@ -62,6 +62,7 @@ def test_derivatives_match_differences(kappa):
 
 
 @pytest.mark.parametrize("n", [30, 2500], ids=["by rows", "by parameters"])
+@pytest.mark.slow
 def test_both_forms_reach_the_mode_and_its_covariance(n):
     member, rows = make_member(noise=0.2), make_rows(n)
     with serial_blas:

@@ -8,7 +8,16 @@ from unittest import mock
 import numpy as np
 import pytest
 from mpi4py import MPI
-from support import IMAGE_NETWORKS, SAMPLED, assert_close, dense, runs, small_sampled, toy_data
+from support import (
+    IMAGE_NETWORKS,
+    SAMPLED,
+    assert_close,
+    dense,
+    everything,
+    runs,
+    small_sampled,
+    toy_data,
+)
 
 import tagi_cy as tg
 from tagi_cy._runtime.ranks import Ranks
@@ -113,6 +122,21 @@ def a_mixed_committee_names_a_bad_run_by_its_row_among_all_ranks():
     assert_same_everywhere(model, x[:9])
 
 
+def a_field_takes_categories_fidelities_and_gradients_that_only_some_ranks_have():
+    x, y, more = everything()
+    order = np.lexsort([x["kind"].to_numpy(str), more["fidelity"]])
+    mine = order[shards([12, len(x) - 12, 0][:SIZE])[RANK]]
+
+    def fitted(rows, comm):
+        own = {name: values[rows] for name, values in more.items()}
+        return tg.Surrogate(iterations=3).fit(x.iloc[rows], y[rows], **own, comm=comm)
+
+    shared, alone = fitted(mine, WORLD), fitted(order, None)
+    assert (shared.categories, shared.fidelities) == (alone.categories, (0, 1))
+    assert_close(shared.predict_mean(x), alone.predict_mean(x), 0.01)
+    assert_same_everywhere(shared, x[:9])
+
+
 def propagation_is_spread():
     net = dense([3, 20, 2])
     for n in 1, 50:
@@ -173,6 +197,7 @@ CASES = [
     a_small_surrogate_is_that_of_one_process,
     large_surrogates_are_scaled_and_calibrated_on_all_rows,
     a_mixed_committee_names_a_bad_run_by_its_row_among_all_ranks,
+    a_field_takes_categories_fidelities_and_gradients_that_only_some_ranks_have,
     propagation_is_spread,
     a_mistake_on_one_rank_raises_on_all,
     an_error_that_takes_more_than_a_message_keeps_its_family,

@@ -1,0 +1,76 @@
+"""The distribution of a categorical input."""
+
+import copy
+from collections.abc import Iterable, Sequence
+from typing import Any, final
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from tagi_cy._core.categories import Label, as_label, code_of, ordered
+from tagi_cy._utils import validation as check
+from tagi_cy._utils.types import Array
+
+
+@final
+class Categorical:
+    """A marginal of `Inputs` that takes one of some labels.
+
+    Parameters
+    ----------
+    labels : iterable of str, bool or numbers
+        The categories.
+    probabilities : array_like, optional
+        One for each, summing to one. By default they are equal.
+
+    Examples
+    --------
+    >>> inputs = Inputs({"material": Categorical(["steel", "brass"], [0.8, 0.2])})
+    """
+
+    def __init__(self, labels: Iterable[Any], probabilities: ArrayLike | None = None) -> None:
+        given = [] if isinstance(labels, str) else list(map(as_label, labels))
+        self.labels: tuple[Label, ...] = tuple(label for label in given if label is not None)
+        if not 0 < len(given) == len(set(self.labels)):
+            raise ValueError(
+                f"labels must be a list of different words or numbers, not {labels!r}."
+            )
+        even = np.full(len(given), 1 / len(given))
+        shares = even if probabilities is None else check.as_doubles(probabilities, "probabilities")
+        check.require_non_negative(shares, "probabilities")
+        if shares.shape != even.shape or abs(shares.sum() - 1) > 1e-6:
+            raise ValueError(f"probabilities must be {len(given)} numbers that sum to one.")
+        self.probabilities = shares / shares.sum()
+        self._codes = self._among(ordered(self.labels), "")
+
+    def _among(self, known: Sequence[Label], name: str) -> Array:
+        return np.array([code_of(label, known, name) for label in self.labels])
+
+    def coded_as(self, known: Sequence[Label], name: str) -> Categorical:
+        """With the numbers that a model of those categories has for the labels."""
+        result = copy.copy(self)
+        result._codes = self._among(known, name)
+        return result
+
+    @property
+    def codes(self) -> Array:
+        """The numbers that stand for the labels that can occur."""
+        return self._codes[self.probabilities > 0]
+
+    def ppf(self, level: Array) -> Array:
+        edges = np.cumsum(self.probabilities[self.probabilities > 0])[:-1]
+        return self.codes[np.searchsorted(edges, level, side="right")]
+
+    def isf(self, level: Array) -> Array:
+        return self.ppf(1 - level)
+
+    def cdf(self, code: float) -> float:
+        """At the middle of that category's share."""
+        middles = np.cumsum(self.probabilities) - self.probabilities / 2
+        return float(middles[np.argmax(self._codes == code)])
+
+    def support(self) -> tuple[float, float]:
+        return float(self.codes.min()), float(self.codes.max())
+
+    def __repr__(self) -> str:
+        return f"Categorical({list(self.labels)})"
