@@ -11,7 +11,7 @@ import tagi_cy as tg
 NAMES = ["training", "quality", "covariance", "latency", "products", "approximation"]
 NAMES += ["kriging_accuracy", "accuracy", "regression", "surrogate_speed", "studies"]
 NAMES += ["sampled_speed", "uncertainty", "convolution", "images", "cluster", "exported"]
-NAMES += ["sweep", "interfaces", "scaling", "variances", "tolerance"]
+NAMES += ["sweep", "interfaces", "scaling", "variances", "tolerance", "real_data"]
 
 
 def main() -> None:
