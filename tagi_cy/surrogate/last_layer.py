@@ -215,7 +215,8 @@ class LastLayerTrainer(Trainer):
         self.blend = blend(*sums.sum(axis=0))
         others = (1 - np.eye(len(sums))) @ sums.swapaxes(0, 1)
         trust, factor = (array[numbers] for array in blend(*others))
-        noise = trust * network.noise + (1 - trust) * linear.noise
+        # The part of the move that is not made is an error, apart from the network's own.
+        noise = network.noise + (1 - trust) ** 2 * (linear.noise - network.noise)
         held = HeldOut.of(linear.mean + trust * move, factor * network.var, noise)
         return held.map(lambda array: array[None])
 
