@@ -151,7 +151,8 @@ def signal_projector(coordinates: Array, z: Array) -> tuple[Array, int]:
 
 def _anchors(z: Array, count: int) -> Indices:
     """Each in turn explains the most of what the earlier ones leave. Once nothing is left, as when
-    they outnumber the runs, the rest are spread evenly."""
+    they outnumber the runs, the rest are spread evenly. If most are taken, the best explained
+    ones are those that are not."""
     left, chosen = z - z.mean(axis=0), list[int]()
     while len(chosen) < min(count, len(z) // 2) and (sizes := np.sum(left**2, axis=0)).max() > TINY:
         gains = np.sum(left * (left @ left.T @ left), axis=0) / (sizes + TINY)
@@ -159,6 +160,8 @@ def _anchors(z: Array, count: int) -> Indices:
         chosen.append(pick := int(np.argmax(gains >= (1 - 1e-9) * gains.max())))
         left -= np.outer(unit := left[:, pick] / np.sqrt(sizes[pick] + 1e-300), unit @ left)
     rest = np.setdiff1d(np.flatnonzero(np.ptp(z, axis=0)), chosen)
+    if 0 < (surplus := len(chosen) + len(rest) - count) < count:
+        rest = rest[np.argsort(np.sum(left[:, rest] ** 2, axis=0), kind="stable")[surplus:]]
     return np.append(chosen, np.random.default_rng(0).permutation(rest))[:count].astype(np.int64)
 
 

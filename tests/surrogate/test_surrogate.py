@@ -225,14 +225,19 @@ def test_doubled_runs_are_fitted_and_calibrated_again():
 
 @pytest.mark.parametrize(
     ("posterior", "n", "n_inputs", "n_outputs"),
-    [("last_layer", 25_000, 3, 1), ("last_layer", 400, 150, 1), ("auto", 150, 3, 600)],
+    [
+        ("last_layer", 25_000, 3, 1),
+        ("last_layer", 400, 150, 1),
+        ("last_layer", 150, 3, 600),
+        ("auto", 150, 3, 600),
+    ],
 )
 @pytest.mark.slow
-def test_the_last_layer_serves_large_problems(posterior, n, n_inputs, n_outputs):
+def test_large_problems_are_served(posterior, n, n_inputs, n_outputs):
     x, y = toy_data(n + 500, n_inputs, n_outputs)
     model = tg.Surrogate(posterior).fit(x[:n], y[:n])
     result = model.validate(x[n:], y[n:])
-    assert (model.posterior, fitted("auto").posterior) == ("last_layer", "full")
+    assert model.posterior == posterior.replace("auto", "full")
     assert np.mean(result.q2) > 0.4
     assert 0.90 <= np.mean(result.coverage) <= 0.99
 
