@@ -79,6 +79,7 @@ def test_bad_labels_are_refused():
 
 @pytest.mark.parametrize("kind", [tg.Network, *SAMPLED])
 @pytest.mark.parametrize("name", INPUT_SHAPES)
+@pytest.mark.slow
 def test_each_network_of_the_paper_takes_a_step_with_each_method(name, kind):
     own = {tg.Ensemble: {"members": 2}, tg.Hypermodel: {"index_size": 1, "passes": 1}}.get(kind, {})
     layers = image_layers(name, variational=kind is tg.VariationalNetwork)

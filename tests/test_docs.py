@@ -21,6 +21,7 @@ def blocks(language, page):
 
 @pytest.mark.parametrize("page", [p for p in PAGES if blocks("python", p)], ids=lambda p: p.name)
 @pytest.mark.filterwarnings("ignore:builtin type .* has no __module__")  # OpenTURNS' own
+@pytest.mark.slow
 def test_the_examples_run_and_print_no_nan(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     names = {}

@@ -20,6 +20,7 @@ def mlp(kind=MLPRegressor, **settings):
 
 
 @parametrize_with_checks([TAGIRegressor(members=2, iterations=12), TAGIClassifier()])
+@pytest.mark.slow
 def test_the_estimators_keep_scikit_learns_rules(estimator, check):
     check(estimator)
 

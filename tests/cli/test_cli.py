@@ -60,6 +60,7 @@ def test_the_demo_goes_from_runs_to_a_report(run, tmp_path):
     assert "not the demo's own" in run("demo", status=1).err
 
 
+@pytest.mark.slow
 def test_the_papers_demo_ranks_the_rules_and_draws_the_pictures(run, tmp_path):
     lines = run("demo", "paper", "--output", tmp_path).out.splitlines()
     table = np.loadtxt([line for line in lines if line.lstrip().startswith("0.")])

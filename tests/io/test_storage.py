@@ -66,6 +66,7 @@ def test_an_untrained_network_is_saved_too(tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_damage_gives_a_clear_error_or_the_same_model(saved):
     content, expected = saved.read_bytes(), flat_parameters(tg.load(saved))
     for length in range(0, len(content), 97):

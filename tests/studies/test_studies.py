@@ -153,6 +153,7 @@ def test_a_cheap_control_variate_does_not_bias_the_indices(monkeypatch):
     assert sum(calls) > 5000
 
 
+@pytest.mark.slow
 def test_ishigami_with_an_inert_input_and_a_constant_output():
     inputs = tg.Inputs([stats.uniform(-np.pi, 2 * np.pi)] * 4)
     x = inputs.sample(300)

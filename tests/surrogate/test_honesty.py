@@ -361,6 +361,7 @@ def test_a_model_that_keeps_no_runs_says_when_it_needs_a_refit():
 
 
 @pytest.mark.parametrize("limit", ["rows", "inputs"])
+@pytest.mark.slow
 def test_one_more_row_or_input_is_no_cliff(limit, monkeypatch):
     monkeypatch.setattr("tagi_cy.surrogate.network.MOST_ROWS", 200)
     for module in "network_training", "process_training", "recipe":
