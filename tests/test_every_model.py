@@ -102,6 +102,7 @@ def spawned():
 
 
 @every_model
+@pytest.mark.slow
 def test_threads_and_processes_change_no_bit(kind, spawned):
     state = repr(np.random.get_state())  # noqa: NPY002
     expected = spawned(fresh_answer, kind, 1)
@@ -111,6 +112,7 @@ def test_threads_and_processes_change_no_bit(kind, spawned):
 
 
 @every_model
+@pytest.mark.slow
 def test_every_form_of_table_gives_the_same_and_is_left_alone(kind, tmp_path):
     x, y = np.rint(3 * X), np.rint(3 * Y)
     expected = answer(fit(untrained(kind), x, y), x)

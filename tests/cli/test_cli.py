@@ -50,6 +50,7 @@ def files(fitted, tmp_path):
     return tmp_path
 
 
+@pytest.mark.slow
 def test_the_demo_goes_from_runs_to_a_report(run, tmp_path):
     printed = run("demo").out
     (radius,) = (line.split() for line in printed.splitlines() if line.startswith("well_radius"))

@@ -134,6 +134,7 @@ def test_fixed_weights_whose_units_are_wholly_correlated(activation, tmp_path):
 
 @pytest.mark.parametrize("posterior", ["full", "last_layer", "diagonal"])
 @pytest.mark.parametrize("heteroscedastic", [False, True])
+@pytest.mark.slow
 def test_a_surrogate(posterior, heteroscedastic, tmp_path):
     x, y = runs(80, noise=0.05)
     y = np.column_stack([y, y * x[:, 1] / 20]) if heteroscedastic else y

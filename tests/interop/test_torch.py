@@ -86,6 +86,7 @@ def test_a_module_predicts_the_same(name):
     ids=str,
 )
 @pytest.mark.parametrize("name", MODULES)
+@pytest.mark.slow
 def test_an_exported_module_predicts_the_same(name, options, tmp_path):
     pytest.importorskip("onnxscript")
     module, x = build(name)

@@ -21,6 +21,7 @@ def fitted(n, epochs=50, noise=0.01, known=True, seed=0, **options):
 @pytest.mark.parametrize(
     ("n", "epochs"), [(30, 5), (30, 1000), (100, 50), (300, 300), (3000, 50), (100_000, 5)]
 )
+@pytest.mark.slow
 def test_intervals_hold_and_not_by_width(n, epochs, noise, known):
     covered, widths, function = [], [], []
     for seed in range(5 if n < 1000 else 1):

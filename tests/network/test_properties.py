@@ -92,6 +92,7 @@ def every_model(dtype):
 
 
 @pytest.mark.parametrize("power", [-300, -40, -18, 9, 18, 30, 38, 100, 160, 307])
+@pytest.mark.slow
 def test_any_magnitude_gives_finite_numbers_or_an_error_and_spares_the_model(power, dtype):
     rng = np.random.default_rng(0)
     x, y = rng.uniform(-1, 1, (20, 3)), rng.uniform(-1, 1, (20, 2))
@@ -148,6 +149,7 @@ def altered(source, target, change):
 
 
 @pytest.mark.parametrize("path", SAVED, ids=lambda path: path.stem)
+@pytest.mark.slow
 def test_a_file_with_an_altered_description_is_refused_or_works(path, tmp_path):
     rng, model = random.Random(0), tg.load(path)
     x = np.ones((2, getattr(model, "network", model).n_inputs))

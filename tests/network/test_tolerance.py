@@ -48,6 +48,7 @@ def misses(found, x, y):
     return abs(moments).max(), abs(pairs / np.outer(np.sqrt(np.diag(joint)), std)).max()
 
 
+@pytest.mark.slow
 def test_fixed_networks_of_any_depth_and_inputs_are_within_one_percent(every_instruction_set):
     found, layerwise = [], []
     for seed in range(24):

@@ -107,6 +107,7 @@ def test_derivatives_are_those_of_the_samples(kind):
     assert_close(result.std, np.stack(slopes, -1).std(axis=0), 1e-6)
 
 
+@pytest.mark.slow
 def test_every_study_accepts_it(kind):
     x = np.random.default_rng(0).uniform(-1, 1, (1000, 2))
     net = small_sampled(kind, 2, 1, learning_rate=0.01).fit(x, x @ [2, 1], 0.1, 30, 50)

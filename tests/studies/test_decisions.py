@@ -35,6 +35,7 @@ def test_exceedance_finds_both_tails(threshold):
     assert result.interval[0] < result.probability < result.interval[1]
 
 
+@pytest.mark.slow
 def test_exceedance_of_a_skewed_input_and_in_many_dimensions():
     skewed = stats.lognorm(1)
     result = tg.exceedance(network(([[1]], 0)), tg.Inputs([skewed]), skewed.isf(1e-6))

@@ -64,6 +64,7 @@ def test_propagation_is_closed_form_only_where_that_is_exact():
 
 
 @every_posterior
+@pytest.mark.slow
 def test_a_surrogates_output_distribution(posterior):
     model, y = surrogate(posterior), runs(400_000, seed=3, noise=0.02)[1]
     result = tg.propagate(model, BOX)
@@ -101,6 +102,7 @@ def test_a_networks_gradient_is_that_of_its_prediction(activation, rule):
 
 
 @pytest.mark.parametrize("activation", [tg.ReLU(), tg.GELU()], ids=str)
+@pytest.mark.slow
 def test_a_networks_gradient_std_is_that_of_its_draws(activation):
     net, x = dense([3, 12, 2], activation).fit(*toy_data(30), 0.3, epochs=1), toy_data(1)[0]
     points = x + 1e-6 * np.vstack([np.zeros(3), np.eye(3)])

@@ -24,6 +24,7 @@ def quick(posterior="auto", **settings):
     ("scale", "shift"), [(1e-9, 0), (1e9, 0), (1, 1e3), (1e150, 0), (1e9, 1e9)]
 )
 @pytest.mark.parametrize("noise_std", [None, 2.0])
+@pytest.mark.slow
 def test_a_change_of_units_changes_only_the_units(posterior, scale, shift, noise_std):
     factor, offset = np.array([1, scale, 1]), np.array([0, shift, 0])
     expected = quick(posterior).fit(X, Y, noise_std).predict(X)
@@ -44,6 +45,7 @@ def test_a_shift_that_rounds_the_data_changes_little():
 
 @every_posterior
 @pytest.mark.parametrize("n", [2, 3, 5, 60])
+@pytest.mark.slow
 def test_constant_columns_and_a_handful_of_rows(posterior, n):
     x, y = np.column_stack([X, np.full(60, 0.1)]), np.column_stack([Y, np.full(60, -7.3)])
     model = tg.Surrogate(posterior).fit(x[:n], y[:n])
@@ -119,6 +121,7 @@ OVERRIDES = {
 
 
 @pytest.mark.parametrize("name", OVERRIDES)
+@pytest.mark.slow
 def test_each_override_takes_effect_and_is_saved(name, tmp_path):
     quick(**{name: OVERRIDES[name]}).save(tmp_path / "model.tagi")
     model = tg.load(tmp_path / "model.tagi").fit(X, Y)
@@ -170,6 +173,7 @@ def test_copies_keep_the_shape_of_the_noise(posterior, tmp_path):
     np.testing.assert_array_equal(results, [go_on(model)] * len(results))
 
 
+@pytest.mark.slow
 def test_many_rows_need_little_beyond_the_results():
     model, x = quick(members=1, hidden=4).fit(X, Y), np.broadcast_to(X[0], (1_000_000, 3))
     tracemalloc.start()

@@ -85,6 +85,7 @@ def test_three_levels_and_updates_at_each():
     assert model.validate(GRID, 2 * fine(GRID) + 1).q2 > 0.99
 
 
+@pytest.mark.slow
 def test_the_costs_decide_the_level():
     model = both(np.linspace(0, 1, 12), np.linspace(0, 1, 6))
     x, levels = tg.suggest(model, INPUTS, 4, costs={0: 1e-4, 1: 1})

@@ -87,6 +87,7 @@ STRUCTURED = {
 
 
 @pytest.mark.parametrize("name", STRUCTURED)
+@pytest.mark.slow
 def test_intervals_and_scores_speak_for_the_points_between_levels(name):
     model, result = fit_and_test(*STRUCTURED[name])
     assert result.coverage >= 0.85
@@ -153,6 +154,7 @@ def test_few_runs_of_many_inputs_are_not_oversold():
     assert model.cross_validation.q2 < result.q2 + 0.1
 
 
+@pytest.mark.slow
 def test_small_designs_hold_on_their_worst_and_beat_the_mean():
     results = [
         fit_and_test(qmc.LatinHypercube(d, seed=seed).random(per_input * d), function)[1]
@@ -377,6 +379,7 @@ def test_one_more_row_or_input_is_no_cliff(limit, monkeypatch):
     assert errors[1] < 1.5 * errors[0] < 0.01
 
 
+@pytest.mark.slow
 def test_a_member_that_fits_as_many_runs_as_inputs_by_chance_does_not_take_over():
     """The best predictor's squared error is `std`². A constant adds 0.4 of that."""
     added = []

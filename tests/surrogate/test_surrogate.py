@@ -196,6 +196,7 @@ def test_many_inputs_do_as_well_as_least_squares_and_go_on_learning(noise_std):
 
 
 @every_posterior
+@pytest.mark.slow
 def test_exact_runs_declared_so_are_calibrated_and_drawn_alike(posterior):
     model = tg.Surrogate(posterior, iterations=40).fit(*runs(400), noise_std=0)
     assert 0.88 < model.validate(*TEST).coverage < 0.995
