@@ -1,4 +1,4 @@
-"""The studies: their time, Sobol' indices beside SALib, and exceedance beside OpenTURNS."""
+"""The studies: their time, and Sobol' indices beside SALib."""
 
 import functools
 import warnings
@@ -10,30 +10,8 @@ from simulators import Problem
 
 import tagi_cy as tg
 
-RELIABILITY = [
-    Problem("FourBranch", 200),
-    Problem("GaytonHat", 100),
-    Problem("RSCircularBar", 60),
-    Problem("RSCircularPipeCrack", 60),
-    Problem("RSSpeedReducerShaft", 150),
-    Problem("RSDampedOscillator", 500),
-]
 SOBOL = ["20-50-1, closed form", "Ishigami surrogate", "Piston surrogate", "5-64-64-1", "20-50-1"]
 SEEDS = range(3)
-
-
-class Marginal:
-    """A UQTestFuns marginal behind scipy.stats' names."""
-
-    def __init__(self, marginal: object) -> None:
-        self.ppf, self.cdf = marginal.icdf, marginal.cdf
-
-    def isf(self, q: np.ndarray) -> np.ndarray:
-        return self.ppf(1 - q)
-
-
-def inputs_of(problem: Problem) -> tg.Inputs:
-    return tg.Inputs([Marginal(m) for m in problem.function().prob_input.marginals])
 
 
 def both(indices: object) -> np.ndarray:
@@ -93,53 +71,34 @@ def compare_sobol(name: str) -> list[float]:
     return [np.median(times), error, time_salib(model, problem, truth, wanted)]
 
 
-def true_probability(problem: Problem) -> float:
-    """OpenTURNS' subset sampling on the function itself."""
-    import openturns as ot
-
-    function, inputs = problem.function(), inputs_of(problem)
-    model = ot.PythonFunction(
-        len(inputs), 1, func_sample=lambda u: function(inputs.from_normal(np.array(u)))[:, None]
-    )
-    output = ot.CompositeRandomVector(model, ot.RandomVector(ot.Normal(len(inputs))))
-    algorithm = ot.SubsetSampling(ot.ThresholdEvent(output, ot.Less(), 0))
-    algorithm.setMaximumOuterSampling(20)
-    algorithm.setBlockSize(10_000)
-    algorithm.run()
-    return algorithm.getResult().getProbabilityEstimate()
-
-
-def our_probability(problem: Problem, first_runs: int, seed: int = 0) -> list[float]:
-    """A Latin hypercube, and then suggested runs in batches of ten."""
-    function, inputs = problem.function(), inputs_of(problem)
-    x = inputs.sample(first_runs, seed=seed)
-    model = tg.Surrogate().fit(x, function(x))
-    for step in range((problem.runs - first_runs) // 10):
-        x = tg.suggest(model, inputs, 10, threshold=0, seed=step)
-        model.update(x, function(x))
-    result = tg.exceedance(model, inputs, 0, below=True)
-    return [result.probability, *result.interval]
-
-
 def time_studies(large: bool) -> dict[str, float]:
-    x, y = smooth_data(5000 if large else 200, 20 if large else 3, 4 if large else 1)
+    x, y = smooth_data(5000 if large else 200, 20 if large else 3, 4 if large else 2)
     model = dense((20, 128, 128, 4)).fit(x, y, epochs=10) if large else tg.Surrogate().fit(x, y)
     inputs = tg.Inputs([stats.uniform(-2, 4)] * x.shape[1])
+    scatter, limit = tg.Inputs([stats.norm(0, 0.05)] * x.shape[1]), {1: (0, None)}
+    design = functools.partial(tg.minimize, model, inputs, output=0, constraints=limit)
     calls = {
         "propagate": lambda: tg.propagate(model, inputs),
         "gradient, 100 points": lambda: tg.gradient(model, x[:100]),
         "sobol": lambda: tg.sobol(model, inputs),
-        "exceedance": lambda: tg.exceedance(model, inputs, 1, output=0),
+        "shapley": lambda: tg.shapley(model, inputs),
+        "exceedance": lambda: tg.exceedance(model, inputs, 0.9, output=0),
         "infer_inputs": lambda: tg.infer_inputs(model, y[0], inputs, 0.1),
         "minimize": lambda: tg.minimize(model, inputs, output=0),
+        "minimize, with a limit": design,
+        "minimize, to a reliability": lambda: design(uncertain=scatter, reliability=0.999),
+        "pareto": lambda: tg.pareto(model, inputs, {0: "min", 1: "max"}),
         "suggest, 10 runs": lambda: tg.suggest(model, inputs, 10),
+        "suggest, for a minimum": lambda: tg.suggest(model, inputs, 10, "minimum", output=0),
     }
     return {name: timed(call)[1] for name, call in calls.items()}
 
 
 def main(session: Session) -> None:
     warnings.simplefilter("ignore", tg.ReliabilityWarning)
-    print_header("Studies: seconds", "study", "Surrogate, 3 inputs", "Network 20-128-128-4")
+    print_header(
+        "Studies: seconds", "study", "Surrogate, 3 inputs and 2 outputs", "Network 20-128-128-4"
+    )
     small, large = (
         session.row(f"studies-{large}", functools.partial(time_studies, large))
         for large in (False, not session.quick)
@@ -155,14 +114,3 @@ def main(session: Session) -> None:
     for name in SOBOL:
         ours, error, salib = session.row(f"sobol-{name}", functools.partial(compare_sobol, name))
         print_row(name, ours, f"{error:.1g}", salib, salib / ours)
-
-    print_header("Failure probabilities", "problem, runs", "OpenTURNS", "ours", "95% interval")
-    cases = [(problem, problem.runs - 50, 0) for problem in RELIABILITY]
-    for problem, first, seed in cases + [(Problem("FourBranch", 150), 30, k) for k in range(3)]:
-        truth = session.row(
-            f"failure-{problem.name}", functools.partial(true_probability, problem), True
-        )
-        measure = functools.partial(our_probability, problem, first, seed)
-        ours, low, high = session.row(f"failure-{problem}-{first}-{seed}", measure)
-        name = f"{problem.name}, {first} + {problem.runs - first}"
-        print_row(name, f"{truth:.3g}", f"{ours:.3g}", f"{low:.3g} to {high:.3g}")

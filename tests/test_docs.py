@@ -40,7 +40,7 @@ def test_the_commands_and_the_distributions_of_the_first_page(tmp_path, monkeypa
     for line in blocks("sh", page)[0].splitlines():
         assert main(shlex.split(line)[1:]) == 0
     (tmp_path / "in.toml").write_text(blocks("toml", page)[0])
-    names = ["load", "span", "modulus", "depth", "flaw", "density", "plies", "finish"]
+    names = ["load", "span", "modulus", "depth", "flaw", "density", "gravity", "plies", "finish"]
     assert not read_inputs(tmp_path / "in.toml", names).independent
 
 

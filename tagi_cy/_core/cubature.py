@@ -77,7 +77,6 @@ def integrate(
     tolerance: float,
     *,
     variance: Callable[[Array], Array] | None = None,
-    linear_control: bool = True,
     seed: int = 0,
 ) -> Integral:
     """The moments of `mean`, a function from standard normal points (n, width) to (n, Y), with the
@@ -87,9 +86,8 @@ def integrate(
     require_memory(
         64.0 * size * (size + width), f"The covariance of {size:,} outputs", "Use fewer."
     )
-    slopes = np.zeros((size, width))
-    if linear_control:
-        slopes[...] = (mean(np.eye(width)) - mean(-np.eye(width))).T / 2
+    slopes = np.empty((size, width))
+    slopes[...] = (mean(np.eye(width)) - mean(-np.eye(width))).T / 2
     found = Integral(
         *kernel.integrate(
             kernel_table(check.FLOATS[0]),

@@ -12,7 +12,7 @@ from tagi_cy._core.blind import Split
 from tagi_cy._core.compile import checked_input_shape, compile_plan, views_of
 from tagi_cy._core.model import SavedModel
 from tagi_cy._core.propagation import OVERFLOW, GaussianInputs, read_gaussian
-from tagi_cy._core.runs import Columns, Runs, read_runs
+from tagi_cy._core.runs import Columns, Runs, read_runs, remembered
 from tagi_cy._io.checkpoint import Checkpoint, PathLike, fingerprint
 from tagi_cy._kernels.core.plan import Plan
 from tagi_cy._kernels.training.train import Learner, train
@@ -250,6 +250,7 @@ class LayeredModel(SavedModel):
             ranks.agree(fingerprint(self._state()), "the model, whose fingerprints are")
         widths = self._n_inputs, self.n_outputs
         runs = read_runs(x, y, noise_std, skip_failed, self._columns, widths, self._dtype, ranks)
+        runs = remembered(runs, self._columns)
         return TrainingSettings(runs, sizes[0], sizes[1], ranks.threads(self._n_threads), shuffled)
 
     def _accept(self, settings: TrainingSettings) -> None:

@@ -5,8 +5,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol, Self
 
+import numpy as np
 from numpy.typing import ArrayLike
 
+from tagi_cy._core.attempts import Attempts
 from tagi_cy._core.categories import Label
 from tagi_cy._core.runs import Columns
 from tagi_cy._io.archive import write_archive
@@ -38,6 +40,13 @@ class Layerwise(NamedTuple):
     network: FixedNetwork
     before: Callable[[Array], Array] | None = None
     after: Callable[[Array], Array] | None = None
+
+
+class KeptRuns(NamedTuple):
+    x: Array  # (n, X)
+    y: Array  # (n, Y), and NaN for a run that the model took to be bad
+    noise_std: Array | None  # (n, Y), if it is known
+    are_all: bool  # whether the model has learned from nothing else, such as gradients
 
 
 class Saved(ABC):
@@ -120,6 +129,22 @@ class Model(ABC):
     def variance_by_fidelity(self, x: ArrayLike) -> Array:
         """(n, Y, fidelities): the epistemic variance that a run of each fidelity could remove."""
         return self.predict(x).epistemic_var.reshape(-1, self.n_outputs, 1)
+
+    def kept_runs(self) -> KeptRuns | None:
+        """Its runs of the highest fidelity, if the model keeps them."""
+        return None
+
+    @property
+    def attempts(self) -> Attempts | None:
+        """Where runs failed and where they did not, if `skip_failed` has left any out."""
+        return self._columns.attempts
+
+    @property
+    def equations(self) -> Array:
+        """(C, X + 1): the linear equations that all training runs satisfy, such as fractions that
+        sum to one. Each has its coefficients and then its right-hand side."""
+        found = self._columns.equations
+        return np.empty((0, self.n_inputs + 1)) if found is None else found.copy()
 
     def expected_q2(self) -> Array | None:
         """(Y,): the Q² to expect on new data, if the model has measured it."""

@@ -6,8 +6,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from tagi_cy._core import constraints
+from tagi_cy._core.attempts import Attempts
 from tagi_cy._core.categories import Categories, as_label, encode, require_known
 from tagi_cy._kernels.core.arrays import column_bounds
+from tagi_cy._runtime.blas import serial_blas
 from tagi_cy._runtime.ranks import ALONE, Ranks
 from tagi_cy._utils import validation as check
 from tagi_cy._utils.types import Array, Indices, Names, State
@@ -23,6 +26,8 @@ class Columns:
     bounds: Array | None = None  # (2, X): the least and greatest value of each input
     categories: Categories = field(default_factory=dict)
     integers: tuple[int, ...] = ()  # the inputs of an integer type
+    equations: Array | None = None  # (C, X + 1): linear ones that all runs satisfy
+    attempts: Attempts | None = None
 
     def rows(self, x: Any, name: str, width: int) -> NDArray[Any]:
         """The inputs as numbers (n, width)."""
@@ -36,7 +41,8 @@ class Columns:
         return rows
 
     def state(self) -> State:
-        return vars(self) | {"categories": list(self.categories.items())}
+        attempts = self.attempts and self.attempts.state()
+        return vars(self) | {"categories": list(self.categories.items()), "attempts": attempts}
 
     @classmethod
     def from_state(cls, state: State, n_inputs: int, n_outputs: int) -> Columns:
@@ -47,7 +53,11 @@ class Columns:
         every = range(n_inputs)
         categories = {every[k]: tuple(labels) for k, labels in state["categories"]}
         integers = tuple(every[k] for k in state["integers"])
-        columns = cls(inputs, outputs, bool(state["flat"]), state["bounds"], categories, integers)
+        if (equations := state["equations"]) is not None:
+            equations = check.shaped(equations, "equations", (len(equations), n_inputs + 1))
+        attempts = state["attempts"] and Attempts.from_state(state["attempts"], n_inputs)
+        flat, bounds = bool(state["flat"]), state["bounds"]
+        columns = cls(inputs, outputs, flat, bounds, categories, integers, equations, attempts)
         if (
             (inputs is not None and len(inputs) != n_inputs)
             or (outputs is not None and len(outputs) != n_outputs)
@@ -108,18 +118,48 @@ def read_runs(
     widths: tuple[int, int] | tuple[None, None] = (None, None),
     dtype: np.dtype[Any] = check.FLOATS[0],
     ranks: Ranks = ALONE,
+    may_all_fail: bool = False,
 ) -> Runs:
     """Check a call's data against the columns that are `known` from earlier ones."""
     runs = ranks.together(lambda: _own_runs(x, y, noise_std, skip_failed, known, widths, dtype))
     if ranks.size > 1:
         runs = _joined(runs, ranks)
-    if runs.n_total == 0:
+    if runs.n_total == 0 and not (may_all_fail and runs.n_skipped):
         raise ValueError(
             "Every row has a NaN or an infinity, so none is left to train on."
             if runs.n_skipped
             else "x and y have no rows."
         )
     return runs
+
+
+def remembered(runs: Runs, known: Columns, earlier: Array | None = None) -> Runs:
+    """Runs to train on, whose columns say what plane they lie on and where they failed.
+    `earlier` has the inputs of the runs before these, if the model keeps them."""
+    equations, attempts, ranks = known.equations, known.attempts, runs.ranks
+    is_new = known.bounds is None or earlier is not None
+    if not (is_new or runs.n_skipped or attempts or equations is not None):
+        return runs
+    good = np.arange(len(runs.x)) if runs.rows is None else runs.rows
+    if runs.n_total and runs.x.shape[1] <= constraints.MOST_INPUTS:
+        x = ranks.stack(np.asarray(runs.x[constraints.some(good)], float))
+        if is_new:
+            x = x if earlier is None else np.vstack([earlier, x])
+            with serial_blas:
+                equations = constraints.find_equations(x, known.categories)
+        elif equations is not None and runs.columns.bounds is not None:
+            kept = equations[constraints.hold(equations, x, runs.columns.bounds)]
+            equations = kept if len(kept) else None
+    if runs.n_skipped or attempts:
+        failed = np.setdiff1d(check.finite_rows(runs.x), good)
+        own = Attempts.of(runs.x, failed, True), Attempts.of(runs.x, good, False)
+        parts = [part for each in ranks.gather(own) for part in each]
+        if attempts:
+            parts.append(attempts)
+        elif earlier is not None:
+            parts.append(Attempts.of(earlier, np.arange(len(earlier)), False))
+        attempts = joined if (joined := Attempts.joined(parts)).failed.any() else None
+    return replace(runs, columns=replace(runs.columns, equations=equations, attempts=attempts))
 
 
 def _joined(runs: Runs, ranks: Ranks) -> Runs:

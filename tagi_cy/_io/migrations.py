@@ -1,6 +1,7 @@
 """The one chain that brings a saved or pickled state of any format version up to today's."""
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -95,8 +96,18 @@ def _from_1_to_2(kind: str, state: State) -> State:
     return state
 
 
+def _from_2_to_3(kind: str, state: Any) -> Any:
+    """Every model gains two facts about its columns, and so do the networks inside it."""
+    if isinstance(state, list):
+        return [_from_2_to_3(kind, part) for part in state]
+    if not isinstance(state, dict):
+        return state
+    added = dict.fromkeys(["equations", "attempts"] if "input_names" in state else [])
+    return {key: _from_2_to_3(kind, part) for key, part in state.items()} | added
+
+
 # The first takes version 1 to 2. To change the saved form, add a step.
-STEPS: list[Callable[[str, State], State]] = [_from_1_to_2]
+STEPS: list[Callable[[str, State], State]] = [_from_1_to_2, _from_2_to_3]
 FORMAT_VERSION = 1 + len(STEPS)
 
 

@@ -24,6 +24,11 @@ def normal_points(engine: Any, n: int) -> Array:
 
 
 def sobol_engine(width: int, seed: Any) -> Any:
+    if width > qmc.Sobol.MAXDIM:
+        raise ValueError(
+            f"There are too many inputs: this needs Sobol' points of {width:,} coordinates, and "
+            f"they have at most {qmc.Sobol.MAXDIM:,}."
+        )
     return qmc.Sobol(width, seed=np.random.default_rng(seed))
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from tagi_cy._utils.design import Design
 from tagi_cy._utils.types import Array, Indices, Names
 
 FLOATS = (np.dtype(np.float64), np.dtype(np.float32))
@@ -87,8 +88,17 @@ def column_names(table: Any) -> Names:
     return names
 
 
+def require_columns(labels: Collection[Any], names: Collection[str], name: str) -> None:
+    present = set(labels)
+    if missing := [column for column in names if column not in present]:
+        raise ValueError(f"{name} lacks the column {', '.join(map(repr, missing))}.")
+
+
 def by_name(table: Any, name: str, names: Names) -> Any:
-    """The columns `names` of a data frame, or those entries of one of its rows."""
+    """The columns `names` of a data frame or a design, or those entries of one of its rows."""
+    if names and isinstance(table, Design) and set(own := table.names or ()) & set(names):
+        require_columns(own, names, name)
+        return np.asarray(table)[..., [own.index(column) for column in names]]
     if names is None or isinstance(table, np.ndarray | list | tuple):
         return table
     labels = list(getattr(table, "columns", getattr(table, "index", [])))
@@ -97,9 +107,7 @@ def by_name(table: Any, name: str, names: Names) -> Any:
         return table
     if labels == list(names):
         return table
-    present = set(labels)
-    if missing := [column for column in names if column not in present]:
-        raise ValueError(f"{name} lacks the column {', '.join(map(repr, missing))}.")
+    require_columns(labels, names, name)
     return table[list(names)]
 
 

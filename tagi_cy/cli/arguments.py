@@ -9,7 +9,12 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from tagi_cy._version import __version__
-from tagi_cy.cli import commands, demos
+from tagi_cy.cli import commands, demos, studies
+from tagi_cy.cli.output import say
+from tagi_cy.studies._minimize import CONFIDENCE
+from tagi_cy.studies._suggest import GOALS
+
+NAMES: dict[str, Any] = {"nargs": "+", "action": "extend", "metavar": "NAME"}
 
 
 class Parser(argparse.ArgumentParser):
@@ -28,6 +33,97 @@ def _table_options(command: argparse.ArgumentParser) -> None:
         default="utf-8-sig",
         help="of a text file, such as cp1252 or utf-16 (default: UTF-8)",
     )
+
+
+def _repeated(
+    command: argparse.ArgumentParser, option: str, parts: str, text: str, **more: Any
+) -> None:
+    words = tuple(parts.split())
+    text += "; may be repeated"
+    command.add_argument(
+        option, nargs=len(words), action="append", default=[], metavar=words, help=text, **more
+    )
+
+
+def _design_options(command: argparse.ArgumentParser, front: bool, final: bool) -> None:
+    _repeated(command, "--limit", "TARGET LOW HIGH", "on an output, with none for an open end")
+    for sense in ("min", "max") if front else ():
+        command.add_argument(
+            f"--{sense}", default=[], help=f"a front's outputs to {sense}imise", **NAMES
+        )
+    if final:
+        command.add_argument(
+            "--confidence",
+            type=float,
+            default=CONFIDENCE,
+            help="with which each limit holds, given the model's error (default: %(default)s)",
+        )
+
+
+def _add_studies(add_command: Callable[..., argparse.ArgumentParser]) -> None:
+    def add(run: Callable[..., None], *forms: str) -> argparse.ArgumentParser:
+        command, forms = add_command(run, inputs=True), (*forms, "csv", "json")
+        command.add_argument(
+            "--format", choices=forms, default=forms[0], help="default: %(default)s"
+        )
+        return command
+
+    add(studies.propagate, "text").add_argument(
+        "--compare",
+        action="store_true",
+        help="set a network's rules against sampling, layer by layer",
+    )
+    command = add(studies.gradient, "text")
+    command.add_argument("--at", type=Path, metavar="TABLE", help="the points")
+    _table_options(command)
+
+    for run in studies.sobol, studies.shapley:
+        add(run, "text").add_argument(
+            "--group",
+            **NAMES | {"action": "append"},
+            default=[],
+            help="inputs that count as one; may be repeated",
+        )
+
+    command = add(studies.exceedance, "text")
+    for side in "above", "below":
+        _repeated(command, f"--{side}", "TARGET THRESHOLD", f"an output that fails {side} it")
+    command.add_argument(
+        "--system", choices=["any", "all"], default="any", help="of them must fail (default: any)"
+    )
+
+    command = add(studies.infer, "text")
+    command.add_argument("table", type=Path, help="measured outputs, and the inputs that were set")
+    command.add_argument("--noise-std", help="a number, or unknown (default: the model's noise)")
+    _repeated(command, "--noise-of", "TARGET STD", "the same for one output")
+    command.add_argument("--ignore", default=[], help="columns that play no part", **NAMES)
+    command.add_argument("--samples", action="store_true", help="print those instead")
+    _table_options(command)
+
+    target: dict[str, Any] = {"metavar": "NAME", "help": "the output, if there are several"}
+    command = add(studies.minimize, "text")
+    command.add_argument("--target", **target)
+    command.add_argument("--maximize", action="store_true")
+    _design_options(command, front=False, final=True)
+    command.add_argument(
+        "--uncertain", type=Path, metavar="TOML", help="the other inputs, and the design's scatter"
+    )
+    command.add_argument("--quantile", type=float, help="the objective (default: the mean)")
+    command.add_argument("--reliability", type=float, help="with which all the limits hold")
+
+    command = add(studies.pareto, "text")
+    command.add_argument("-n", type=int, default=40, help="the number of designs (default: 40)")
+    _design_options(command, front=True, final=True)
+
+    command = add(studies.suggest)
+    command.add_argument("-n", type=int, default=10, help="the number of runs (default: 10)")
+    command.add_argument("--goal", choices=GOALS)
+    command.add_argument("--threshold", type=float, help="settle which inputs pass it")
+    command.add_argument("--target", **target)
+    _design_options(command, front=True, final=False)
+    command.add_argument("--pending", type=Path, metavar="TABLE", help="runs that are under way")
+    _repeated(command, "--cost", "FIDELITY COST", "to have the fidelities chosen too", type=float)
+    _table_options(command)
 
 
 def build_parser() -> Parser:
@@ -54,40 +150,29 @@ def build_parser() -> Parser:
             command.add_argument("--seed", type=int, default=0)
         return command
 
-    names: dict[str, Any] = {"nargs": "+", "action": "extend", "metavar": "NAME"}
     command = add(commands.fit, model=False)
     command.add_argument("table", type=Path, help="CSV, aligned text or xlsx, with a header")
     command.add_argument(
-        "--target", required=True, help="the output columns; * stands for any text", **names
+        "--target", required=True, help="the output columns; * stands for any text", **NAMES
     )
     command.add_argument("-o", "--output", type=Path, required=True, help="the model's file")
-    command.add_argument("--columns", help="the inputs (default: the other columns)", **names)
-    command.add_argument("--ignore", default=[], help="columns that are not inputs", **names)
+    command.add_argument("--columns", help="the inputs (default: the other columns)", **NAMES)
+    command.add_argument("--ignore", default=[], help="columns that are not inputs", **NAMES)
     command.add_argument(
-        "--categorical", default=[], help="inputs whose numbers are labels", **names
+        "--categorical", default=[], help="inputs whose numbers are labels", **NAMES
     )
     command.add_argument(
-        "--integer", default=[], help="inputs that take whole values only", **names
+        "--integer", default=[], help="inputs that take whole values only", **NAMES
     )
     command.add_argument(
         "--fidelity", metavar="NAME", help="the column that is higher for better runs"
     )
-    command.add_argument(
-        "--gradient",
-        nargs=3,
-        action="append",
-        default=[],
-        metavar=("TARGET", "INPUT", "COLUMN"),
-        help="a column of derivatives that is not named like dTARGET/dINPUT; may be repeated",
+    _repeated(
+        command, "--gradient", "TARGET INPUT COLUMN", "derivatives not named like dTARGET/dINPUT"
     )
     command.add_argument("--noise-std", type=float, help="if it is known (default: learned)")
-    command.add_argument(
-        "--bounds",
-        nargs=3,
-        action="append",
-        default=[],
-        metavar=("TARGET", "LOW", "HIGH"),
-        help="what a target can never leave, with none for an open end; may be repeated",
+    _repeated(
+        command, "--bounds", "TARGET LOW HIGH", "what it can never leave, with none for an open end"
     )
     command.add_argument("--skip-failed", action="store_true", help="leave out incomplete runs")
     command.add_argument("--seed", type=int, default=0)
@@ -101,27 +186,7 @@ def build_parser() -> Parser:
     command.add_argument("--fidelity", type=int, help="to predict (default: the highest)")
     _table_options(command)
 
-    add(commands.propagate, inputs=True).add_argument(
-        "--compare",
-        action="store_true",
-        help="set a network's rules against sampling, layer by layer",
-    )
-    add(commands.sobol, inputs=True)
-
-    command = add(commands.suggest, inputs=True)
-    command.add_argument("-n", type=int, default=10, help="the number of runs (default: 10)")
-    command.add_argument("--goal", choices=["error", "threshold", "minimum"])
-    command.add_argument("--threshold", type=float, help="settle which inputs pass it")
-    command.add_argument("--target", metavar="NAME", help="the output, if there are several")
-    command.add_argument(
-        "--cost",
-        nargs=2,
-        type=float,
-        action="append",
-        default=[],
-        metavar=("FIDELITY", "COST"),
-        help="once for each fidelity, to have the runs' fidelities chosen too",
-    )
+    _add_studies(add)
 
     command = add(commands.export)
     command.add_argument("-o", "--output", type=Path, required=True, help="a folder")
@@ -151,14 +216,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options = build_parser().parse_args(arguments)
     try:
         with warnings.catch_warnings(action="default"):
-            warnings.showwarning = lambda message, *_, **__: commands.say(f"warning: {message}")
+            warnings.showwarning = lambda message, *_, **__: say(f"warning: {message}")
             options.run(options)
         sys.stdout.flush()
     except BrokenPipeError:  # the reader, such as head, has had enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except (ImportError, OSError, ValueError, TypeError, ArithmeticError, MemoryError) as error:
-        commands.say(" ".join(str(error).splitlines()))
+        say(" ".join(str(error).splitlines()))
         return 1
     except KeyboardInterrupt:
         return 130

@@ -7,13 +7,14 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-lazy from scipy import stats
+lazy from scipy import optimize, stats
 
 from tagi_cy._utils.validation import real_number
 from tagi_cy.cli.tables import find, key
-from tagi_cy.studies import Categorical, Inputs
+from tagi_cy.studies import Categorical, Empirical, Inputs
 
 MOST_BYTES = 2**24
+LISTS = "correlations", "constraints"
 
 
 def _families() -> dict[str, tuple[tuple[str, ...], Callable[..., Any]]]:
@@ -40,6 +41,10 @@ def _marginal(entry: Any, is_categorical: bool) -> Any:
         if set(entry) - {"categories", "probabilities"}:
             raise ValueError("categories go with probabilities, and nothing else")
         return Categorical(entry["categories"], entry.get("probabilities"))
+    if isinstance(entry, dict) and "samples" in entry:
+        if len(entry) > 1 or not isinstance(entry["samples"], list):
+            raise ValueError("samples are a list of numbers, with nothing beside it")
+        return Empirical(entry["samples"])
     if not isinstance(entry, dict):
         return real_number(entry, "a fixed input", -1e308)
     name = str(entry.get("distribution", "")).strip().lower()
@@ -51,9 +56,10 @@ def _marginal(entry: Any, is_categorical: bool) -> Any:
                 f"{name} takes {' and '.join(needed)}, not {' and '.join(values) or 'nothing'}"
             )
         marginal = make(*(values[k] for k in needed))
-    elif isinstance(family := getattr(stats, name, None), stats.rv_continuous):
-        needed = (*(family.shapes or "").replace(",", " ").split(), "loc", "scale")
-        if not set(needed[:-2]) <= set(values) <= set(needed):
+    elif isinstance(family := getattr(stats, name, None), stats.rv_continuous | stats.rv_discrete):
+        shapes = (family.shapes or "").replace(",", " ").split()
+        needed = (*shapes, "loc", *["scale"] * isinstance(family, stats.rv_continuous))
+        if not set(shapes) <= set(values) <= set(needed):
             raise ValueError(f"{name} takes {', '.join(needed)}")
         marginal = family(**values)
     else:
@@ -71,7 +77,7 @@ def _correlation(pairs: Any, names: Sequence[str], path: Path) -> Any:
     for pair in pairs if isinstance(pairs, list) else [pairs]:
         if not (isinstance(pair, list) and len(pair) == 3 and type(pair[2]) in (int, float)):
             raise ValueError(f'{path}: each correlation is like ["a", "b", 0.5], not {pair!r}.')
-        i, j = sorted(find(str(name), names, "The model") for name in pair[:2])
+        i, j = sorted(find(str(name), names, path) for name in pair[:2])
         if i == j or (i, j) in seen:
             raise ValueError(f"{path}: the correlation {pair!r} repeats an input or a pair.")
         seen.add((i, j))
@@ -81,7 +87,29 @@ def _correlation(pairs: Any, names: Sequence[str], path: Path) -> Any:
     return matrix
 
 
-def read_inputs(path: Path, names: Sequence[str], categorical: Container[int] = ()) -> Inputs:
+def _constraint(entry: Any, names: Sequence[str], path: Path) -> Any:
+    terms = entry.get("sum") if isinstance(entry, dict) else None
+    ends = set(entry) - {"sum"} if isinstance(terms, dict | list) else None
+    if not terms or ends not in ({"equals"}, {"low"}, {"high"}, {"low", "high"}):
+        raise ValueError(
+            f'{path}: a constraint is like {{ sum = ["a", "b"], equals = 1 }} or '
+            f"{{ sum = {{ a = 2, b = -1 }}, low = 0, high = 5 }}, not {entry!r}."
+        )
+    row = np.zeros(len(names))
+    for name in terms:
+        factor = terms[name] if isinstance(terms, dict) else 1
+        row[find(str(name), names, path)] += real_number(factor, f"{path}: a factor", -1e308)
+    given = {end: real_number(entry[end], f"{path}: {end}", -1e308) for end in ends or ()}
+    low, high = given.get("low", -math.inf), given.get("high", math.inf)
+    return optimize.LinearConstraint(row, given.get("equals", low), given.get("equals", high))
+
+
+def read_inputs(
+    path: Path,
+    names: Sequence[str],
+    categorical: Container[int] = (),
+    optional: Container[str] = (),
+) -> Inputs:
     if path.stat().st_size > MOST_BYTES:
         raise ValueError(f"{path} is over 16 MiB, so it is no list of distributions.")
     try:
@@ -89,23 +117,28 @@ def read_inputs(path: Path, names: Sequence[str], categorical: Container[int] = 
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{path} is not valid TOML in UTF-8: {error}.") from None
     entries = document.get("inputs")
-    if not isinstance(entries, dict) or set(document) - {"inputs", "correlations"}:
+    if not entries or not isinstance(entries, dict) or set(document) - {"inputs", *LISTS}:
         raise ValueError(
-            f"{path} must have an [inputs] table, and at most `correlations` above it."
+            f"{path} must have an [inputs] table, and at most `correlations` and `constraints` "
+            "above it."
         )
-    if any(key(name) == "correlations" for name in entries.keys() - set(names)):
-        raise ValueError(f"{path}: `correlations` belongs above the [inputs] table.")
-    marginals: dict[int, Any] = {}
+    for name in set(map(key, entries.keys() - set(names))) & set(LISTS):
+        raise ValueError(f"{path}: `{name}` belongs above the [inputs] table.")
+    marginals: dict[str, Any] = {}
     for name, entry in entries.items():
-        if (position := find(name, names, "The model")) in marginals:
+        if names[position := find(name, names, "The model")] in marginals:
             raise ValueError(f"{path} describes {names[position]!r} twice.")
         try:
-            marginals[position] = _marginal(entry, position in categorical)
+            marginals[names[position]] = _marginal(entry, position in categorical)
         except (ValueError, TypeError, ArithmeticError) as error:
             raise ValueError(f"{path}, input {name!r}: {str(error).rstrip('.')}.") from None
-    if missing := [name for k, name in enumerate(names) if k not in marginals]:
+    if missing := [name for name in names if name not in marginals and name not in optional]:
         raise ValueError(f"{path} has no distribution for {', '.join(map(repr, missing))}.")
-    pairs = document.get("correlations", [])
+    names, given = [name for name in names if name in marginals], document.get("constraints", [])
     return Inputs(
-        {name: marginals[k] for k, name in enumerate(names)}, _correlation(pairs, names, path)
+        {name: marginals[name] for name in names},
+        _correlation(document.get("correlations", []), names, path),
+        constraints=[
+            _constraint(a, names, path) for a in (given if isinstance(given, list) else [given])
+        ],
     )

@@ -13,7 +13,7 @@ from tagi_cy import plot
 from tagi_cy._core.model import Model
 from tagi_cy._utils.extras import import_extra
 from tagi_cy._utils.types import Array
-from tagi_cy.studies import Indices, Inputs, propagate, sobol
+from tagi_cy.studies import Effects, Indices, Inputs, propagate, shapley, sobol
 from tagi_cy.studies._checks import Study
 from tagi_cy.studies._propagate import LEVELS
 from tagi_cy.surrogate import Surrogate, Validation
@@ -79,13 +79,18 @@ def _shown(study: Study) -> list[tuple[int, str]]:
     return [(k, names[k]) for k in places[:MOST_OUTPUTS]]
 
 
-def _field(model: Model, at: Array, indices: Indices | None, names: Sequence[str]) -> Iterator[str]:
+def _shares(shares: Indices | Effects, prefix: str = "") -> dict[str, Array]:
+    names = {"first index": "first", "total index": "total"}
+    names = names if isinstance(shares, Indices) else {"Shapley effect": "effects"}
+    return {title: np.atleast_2d(getattr(shares, prefix + name)) for title, name in names.items()}
+
+
+def _field(model: Model, at: Array, shares: Indices | Effects) -> Iterator[str]:
     yield "<h2>The outputs as a whole</h2>"
-    yield _picture(functools.partial(plot.curve, model, at), "the outputs at the inputs' medians")
-    if indices is not None:
-        yield _picture(functools.partial(plot.sobol_along, indices), "Sobol' indices along them")
-        shares = {"first index": indices.aggregated_first, "total index": indices.aggregated_total}
-        yield _table("input", names, shares, ".4f")
+    yield _picture(functools.partial(plot.curve, model, at), "the outputs at typical inputs")
+    if isinstance(shares, Indices):
+        yield _picture(functools.partial(plot.sobol_along, shares), "Sobol' indices along them")
+    yield _table("input", shares.names, _shares(shares, "aggregated_"), ".4f")
 
 
 def _validation(study: Study, test: Sequence[Array] | None) -> Iterator[str]:
@@ -112,10 +117,10 @@ def page(
     title: str, model: Model, inputs: Inputs, source: str, test: Sequence[Array] | None, seed: int
 ) -> str:
     study, moments = Study.of(model, judge=False), propagate(model, inputs, seed=seed)
-    inputs = study.match(inputs)
-    indices = sobol(model, inputs, seed=seed) if inputs.independent else None
-    outputs, names, box = study.output_names, study.input_names, inputs.box()
-    notes = dict.fromkeys(moments.notes + (indices.notes if indices else []))
+    independent, inputs = moments._inputs.independent, moments._inputs
+    shares = (sobol if independent else shapley)(model, inputs, seed=seed)
+    outputs, names, box = study.output_names, moments._study.input_names, inputs.box()
+    notes = dict.fromkeys(moments.notes + shares.notes)
     columns = {"mean": moments.mean, "std": moments.std}
     columns |= {f"{level:.1%}": moments._quantile(level, MOST_ROWS) for level in LEVELS}
     parts = {
@@ -137,9 +142,9 @@ def page(
         _paragraph("The parts of the variance:"),
         _table("output", outputs, parts),
     ]
-    at = inputs.from_normal(np.zeros((1, len(names))))
+    at = inputs.typical()[None]
     if len(outputs) > MOST_OUTPUTS:
-        body += _field(model, at, indices, names)
+        body += _field(model, at, shares)
     for k, output in _shown(study):
         body.append(f"<h2>{escape(output)}</h2>")
         body.append(
@@ -147,20 +152,15 @@ def page(
                 functools.partial(plot.distribution, moments, output=k), f"density of {output}"
             )
         )
-        order = np.arange(len(names))
-        if indices is None:
-            body.append(_paragraph("Correlated inputs have no Sobol' indices."))
-        else:
-            first, total = np.atleast_2d(indices.first)[k], np.atleast_2d(indices.total)[k]
-            order = np.argsort(-total, kind="stable")
-            body.append(
-                _picture(
-                    functools.partial(plot.sobol, indices, output=k), f"Sobol' indices of {output}"
-                )
-            )
-            shares = {"first index": first[order], "total index": total[order]}
-            body.append(_table("input", [names[int(j)] for j in order], shares, ".4f"))
-        body.append(_paragraph("Along single inputs, with the others at their medians:"))
+        own = {title: values[k] for title, values in _shares(shares).items()}
+        order = np.argsort(-list(own.values())[-1], kind="stable")
+        bars: Any = plot.sobol if independent else plot.shapley
+        body.append(_picture(functools.partial(bars, shares, output=k), f"shares of {output}"))
+        own = {title: values[order] for title, values in own.items()}
+        body.append(_table("input", [names[int(j)] for j in order], own, ".4f"))
+        if inputs.linear is not None:
+            continue  # no input can move alone
+        body.append(_paragraph("Along single inputs, with the others at typical values:"))
         for j in order[box[0, order] < box[1, order]][:SLICES]:
             draw = functools.partial(
                 plot.prediction, model, j, at=at, limits=box[:, j].tolist(), output=k

@@ -137,8 +137,11 @@ def _strip(cell: Any) -> Any:
     return cell.strip() if isinstance(cell, str) else "#ERROR" if cell != cell else cell
 
 
-def read_table(path: Path, wanted: Sequence[str], sheet: str | None, encoding: str) -> Table:
-    """The header is the row that has the most of the `wanted` names."""
+def read_table(
+    path: Path, needed: Sequence[str], sheet: str | None, encoding: str, likely: Sequence[str] = ()
+) -> Table:
+    """The header is the row that has the most of the `needed` and the `likely` names."""
+    wanted = [*needed, *likely]
     pandas = import_extra("pandas", "cli")
     if path.stat().st_size > MOST_BYTES:
         raise ValueError(f"{path} is over 1 GiB. Fit such data from Python, on a memory map.")
@@ -158,7 +161,7 @@ def read_table(path: Path, wanted: Sequence[str], sheet: str | None, encoding: s
     rows = np.flatnonzero((filled.any(axis=1) & ~comments)[1:]) + 1
     body = pandas.DataFrame(cells[np.ix_(rows, columns)], rows + header + 1, dtype=object)
     table = Table(path, names, body, separator, [])
-    for name in wanted:
+    for name in needed:
         find(name, names, path)
     return _checked_rows(table)
 

@@ -7,7 +7,7 @@ from typing import Any, final
 import numpy as np
 from numpy.typing import ArrayLike
 
-from tagi_cy._core.categories import Label, as_label, code_of, ordered
+from tagi_cy._core.categories import Label, as_label, code_of, codes_of, ordered
 from tagi_cy._utils import validation as check
 from tagi_cy._utils.types import Array
 
@@ -41,7 +41,12 @@ class Categorical:
         if shares.shape != even.shape or abs(shares.sum() - 1) > 1e-6:
             raise ValueError(f"probabilities must be {len(given)} numbers that sum to one.")
         self.probabilities = shares / shares.sum()
-        self._codes = self._among(ordered(self.labels), "")
+        self._known = self.known()
+        self._codes = self._among(self._known, "")
+
+    def known(self) -> tuple[Label, ...]:
+        """The labels in the order that a model keeps them in."""
+        return tuple(ordered(self.labels))
 
     def _among(self, known: Sequence[Label], name: str) -> Array:
         return np.array([code_of(label, known, name) for label in self.labels])
@@ -49,8 +54,15 @@ class Categorical:
     def coded_as(self, known: Sequence[Label], name: str) -> Categorical:
         """With the numbers that a model of those categories has for the labels."""
         result = copy.copy(self)
-        result._codes = self._among(known, name)
+        result._known, result._codes = tuple(known), self._among(known, name)
         return result
+
+    def only(self, code: float) -> Categorical | float:
+        """The one category that has that code, or else the number itself."""
+        labels = [
+            a for a, own in zip(self._known, codes_of(self._known), strict=True) if own == code
+        ]
+        return Categorical(labels).coded_as(self._known, "") if labels else code
 
     @property
     def codes(self) -> Array:
@@ -61,11 +73,12 @@ class Categorical:
         edges = np.cumsum(self.probabilities[self.probabilities > 0])[:-1]
         return self.codes[np.searchsorted(edges, level, side="right")]
 
-    def isf(self, level: Array) -> Array:
-        return self.ppf(1 - level)
+    def cdf(self, value: Array) -> Array:
+        """It matches `ppf` only if the codes ascend."""
+        return np.asarray((self._codes <= np.asarray(value)[..., None]) @ self.probabilities)
 
-    def cdf(self, code: float) -> float:
-        """At the middle of that category's share."""
+    def middle(self, code: float) -> float:
+        """The level in the middle of that category's share."""
         middles = np.cumsum(self.probabilities) - self.probabilities / 2
         return float(middles[np.argmax(self._codes == code)])
 

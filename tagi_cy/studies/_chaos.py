@@ -52,13 +52,18 @@ class Chaos:
 
     def __init__(self, u: Array, y: Array, importance: Array) -> None:
         costs = 1 - 0.25 * np.log(importance / (importance.max() + 1e-300) + 1e-12)
-        self.terms, self.width = _cheapest_terms(costs), u.shape[1]
+        self.terms = _cheapest_terms(costs)
         basis, held = self._basis(u), len(u) // 8
         train = basis[:, held:]
         gram = train @ train.T + 1e-6 * len(u) * np.eye(len(basis))
         self.weights = np.linalg.solve(gram, train @ y[held:])
         misfit = np.mean((basis[:, :held].T @ self.weights - y[:held]) ** 2, axis=0)
         self.weights *= misfit < MOST_MISFIT * y.var(axis=0)
+        self.fits = bool(self.weights.any())
+
+    def points(self, u: Array) -> Array:
+        """What it takes, at probabilities (..., X)."""
+        return u
 
     def _basis(self, u: Array) -> Array:
         degrees = dict(sorted(term[-1] for term in self.terms[1:]))
@@ -73,20 +78,22 @@ class Chaos:
         parts = np.array_split(u, 1 + len(u) // POINTS)
         return np.vstack([self._basis(part).T @ self.weights for part in parts])
 
-    def averages(self) -> Array:
-        """Its mean, its second moment, and each input's first and total partial variances."""
-        involves = np.zeros((self.width, len(self.terms)))
+    def _involved(self, owners: np.ndarray) -> Array:
+        """(G, terms): whether each term has an input of each group."""
+        involved = np.zeros((owners.max() + 1, len(self.terms)))
         for index, term in enumerate(self.terms):
-            involves[[k for k, _ in term], index] = 1
-        squares, alone = self.weights**2, involves * (involves.sum(axis=0) == 1)
-        return np.vstack(
-            [self.weights[0], squares.sum(axis=0), alone @ squares, involves @ squares]
-        )
+            involved[owners[[k for k, _ in term]], index] = 1
+        return involved
 
-    def pairs(self) -> Array:
-        """(X, X, Y): the variance of each pair's interaction."""
-        result = np.zeros((self.width, self.width, self.weights.shape[1]))
-        for term, weights in zip(self.terms, self.weights, strict=True):
-            if len(term) == 2:
-                result[term[0][0], term[1][0]] += weights**2
-        return result + result.transpose(1, 0, 2)
+    def variances(self, owners: np.ndarray) -> Array:
+        """(G, 3, Y): each group's first-order and total variance, and the whole."""
+        involved = self._involved(owners)
+        counts = involved.sum(axis=0)
+        parts = involved * (counts == 1), involved, np.broadcast_to(counts > 0, involved.shape)
+        return np.asarray(np.stack(parts, axis=1) @ self.weights**2)
+
+    def pairs(self, owners: np.ndarray) -> Array:
+        """(G, G, Y): the variance of each pair's interaction."""
+        involved = self._involved(owners)
+        involved *= involved.sum(axis=0) == 2
+        return np.asarray((involved[:, None] * involved) @ self.weights**2)

@@ -1,16 +1,29 @@
 """What every study does first: match the inputs to the model, and say if it cannot be trusted."""
 
+import contextlib
+import os
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
+from tagi_cy._core.constraints import hold, in_words
 from tagi_cy._core.model import Model, ReliabilityWarning
+from tagi_cy._core.runs import Columns
+from tagi_cy._runtime.blas import serial_blas
+from tagi_cy._utils.progress import progress_bar
 from tagi_cy._utils.types import Array, Indices
+from tagi_cy.studies._failures import failure_chance
+from tagi_cy.studies._function import STEP, Exact, Function
 from tagi_cy.studies._inputs import Inputs
+from tagi_cy.studies._space import Space
 
+PROBES = 512
+OUR_FILES = os.path.dirname(__file__), contextlib.__file__[:-1]  # a warning points past these
+# A note is due if that share of the inputs lies beyond the runs by that much of their range.
+OUTSIDE = (0.25, 0.1, "far outside"), (0.05, 0.5, "outside")
 LEAST_Q2 = 0.8
 MOST_OUTPUTS = 2048  # of any model, beyond which they count as a field
 FIELD_SHARE = 0.9  # of its outputs, for which a tolerance or a score must hold
@@ -26,6 +39,19 @@ def position(key: int | str | None, names: Sequence[str], what: str) -> int:
     raise ValueError(f"{what} must be one of {list(names[:20])} or its position, not {key!r}.")
 
 
+def _as_model(function: Function, inputs: Inputs) -> Exact:
+    """It is tried at likely inputs, and across their box."""
+    categories = {k: marginal.known() for k, marginal in inputs.categorical.items()}
+    inputs = inputs.coded_for(categories, inputs.names or [""] * len(inputs))
+    space, support = Space(inputs), np.transpose([m.support for m in inputs.marginals])
+    probes = np.vstack([inputs.sample(PROBES + 1, "random"), space.spread(PROBES, None)])
+    steps, columns = (
+        STEP * space.ranges * space.smooth,
+        Columns(inputs.names, categories=categories),
+    )
+    return Exact(function, probes, steps, support, inputs.labelled, columns)
+
+
 @dataclass
 class Study:
     """A model, with two-dimensional results whatever its y was, and the notes made on it."""
@@ -36,11 +62,57 @@ class Study:
     notes: list[str]
     judges: bool  # whether a poor model is worth a note
     is_field: bool
+    failing: float = 0  # the share of the inputs' probability
+    failure_chance: Callable[[Array], Array] | None = None
+    least_failure_chance: float = 0
+    report: Callable[[float], None] = lambda share: None  # of the work that is done
 
     @classmethod
-    def of(cls, model: Model, judge: bool = True) -> Study:
+    @contextlib.contextmanager
+    def running(
+        cls,
+        title: str,
+        model: Model | Function,
+        inputs: Inputs,
+        progress: bool,
+        *,
+        judge: bool = True,
+        ranges: bool = True,
+    ) -> Iterator[tuple[Study, Inputs]]:
+        """The study and its matched inputs, under a progress bar. `ranges` is whether to note
+        inputs that lie outside the training data."""
+        if not isinstance(inputs, Inputs):
+            raise TypeError(
+                f"Describe the inputs with tagi_cy.Inputs, not {type(inputs).__name__}."
+            )
+        if callable(model) and not isinstance(model, Model):
+            model = _as_model(model, inputs)
+        study, done = cls.of(model, judge), 0.0
+        # The user's own function keeps its BLAS threads.
+        threads = contextlib.nullcontext() if study.is_exact else serial_blas
+        with progress_bar(100, "%", progress, title) as report, threads:
+
+            def advance(share: float) -> None:
+                nonlocal done
+                if done < 1:  # a result's later work shows nothing
+                    report(int(100 * (done := max(done, min(share, 0.99)))))
+
+            study.report = advance
+            inputs = study.match(inputs)
+            if ranges:
+                study.check_range(inputs.sample(PROBES, "random"), "the inputs")
+            yield study, inputs
+            done = 1
+
+    @property
+    def is_exact(self) -> bool:
+        return isinstance(self.model, Exact)
+
+    @classmethod
+    def of(cls, model: Any, judge: bool = True) -> Study:
         if not isinstance(model, Model):
-            raise TypeError(f"A study needs a tagi_cy model, not {type(model).__name__}.")
+            kind = type(model).__name__
+            raise TypeError(f"A study needs a tagi_cy model or a function, not {kind}.")
         study = cls(
             model,
             model.input_names or [f"x{k}" for k in range(model.n_inputs)],
@@ -77,30 +149,72 @@ class Study:
 
     def note(self, text: str) -> None:
         self.notes.append(text)
-        warnings.warn(text, ReliabilityWarning, stacklevel=4)
+        warnings.warn(text, ReliabilityWarning, skip_file_prefixes=OUR_FILES)
 
     def match(self, inputs: Inputs) -> Inputs:
-        if not isinstance(inputs, Inputs):
-            raise TypeError(
-                f"Describe the inputs with tagi_cy.Inputs, not {type(inputs).__name__}."
-            )
+        """In the model's order and codes, on its runs' plane, and where its simulator works."""
         if inputs.names and self.model.input_names:
             inputs = inputs.in_order(self.model.input_names)
         if len(inputs) != self.model.n_inputs:
             raise ValueError(f"The model has {self.model.n_inputs} inputs, not {len(inputs)}.")
         self.input_names = inputs.names or self.input_names
-        inputs = inputs.coded_for(self.model.categories, self.input_names)
-        self.check_range(inputs.sample(256, "random"), "the inputs")
+        inputs = self._on_plane(inputs.coded_for(self.model.categories, self.input_names))
+        return self._where_it_works(inputs)
+
+    def _on_plane(self, inputs: Inputs) -> Inputs:
+        equations, bounds = self.model.equations, self.model.bounds
+        if bounds is None or len(equations) == 0:
+            return inputs
+        broken = equations[~hold(equations, inputs.sample(PROBES, "random"), bounds)]
+        if len(broken) == 0:
+            return inputs
+        fact = "Every training run has " + ", ".join(in_words(e, self.input_names) for e in broken)
+        try:
+            inputs = inputs.on(broken)
+        except ValueError:
+            raise ValueError(f"{fact}, which these inputs cannot meet.") from None
+        self.note(f"{fact}. The model knows nothing elsewhere, so the inputs are held to that.")
         return inputs
+
+    def _where_it_works(self, inputs: Inputs) -> Inputs:
+        model = self.model
+        if isinstance(model, Exact) and model.fails:
+            self.failure_chance = model.failure_chance
+        elif attempts := model.attempts:
+            self.failure_chance = failure_chance(attempts, tuple(model.categories))
+            self.least_failure_chance = self.failure_chance(attempts.x).min()
+        if self.failure_chance is None:
+            return inputs
+        x = inputs.sample(8 * PROBES, "sobol")
+        self.failing = float(self.failure_chance(x).mean())
+        if self.judges and self.failing >= 0.0005:
+            self.note(
+                f"The simulator fails on about {self.failing:.1%} of the inputs' probability, "
+                "where the model knows nothing."
+            )
+        return inputs.within(self.works)
+
+    def success(self, x: Array) -> Array:
+        """(n,): the chance that a run works, over the best chance anywhere. Failures that come at
+        random, as on a faulty cluster, thus rule nothing out."""
+        if self.failure_chance is None:
+            return np.ones(len(x))
+        return np.minimum((1 - self.failure_chance(x)) / (1 - self.least_failure_chance), 1)
+
+    def works(self, x: Array) -> np.ndarray:
+        return self.success(x) >= 0.5
 
     def check_range(self, x: Array, what: str) -> None:
         if (bounds := self.model.bounds) is None or len(x) == 0 or not self.judges:
             return
-        margin = 0.05 * (bounds[1] - bounds[0]) + 1e-12 * abs(bounds).max(axis=0)
-        outside = (x < bounds[0] - margin) | (x > bounds[1] + margin)
-        if (share := outside.any(axis=1).mean()) > 0.5:
-            name = self.input_names[outside.sum(axis=0).argmax()]
-            self.note(f"{share:.0%} of {what} lie outside the training data, above all in {name}.")
+        beyond = np.maximum(bounds[0] - x, x - bounds[1]) - 1e-12 * abs(bounds).max(axis=0)
+        for margin, most, where in OUTSIDE:
+            outside = beyond > margin * (bounds[1] - bounds[0])
+            if (share := outside.any(axis=1).mean()) > most:
+                name = self.input_names[outside.sum(axis=0).argmax()]
+                return self.note(
+                    f"{share:.0%} of {what} lie {where} the training data, above all in {name}."
+                )
 
     def mean(self, x: Array) -> Array:
         return self.model.predict_mean(x).reshape(len(x), -1).astype(float, copy=False)
@@ -120,16 +234,3 @@ class Study:
     def shaped(self, array: Array, axis: int = 0) -> Any:
         """Without its axis of outputs, if the model's y was one-dimensional."""
         return np.take(array, 0, axis) if self.model.flat else array
-
-
-def table(corner: str, labels: Sequence[str], columns: dict[str, Any], *footer: str) -> str:
-    """Aligned text, with a row for each of the first 50 labels."""
-    width = max(len(label) for label in (corner, *labels[:50]))
-    values = zip(*(np.ravel(column)[:50] for column in columns.values()), strict=True)
-    lines = [f"{corner:<{width}}" + "".join(f"{name:>15}" for name in columns)]
-    lines += [
-        f"{label:<{width}}"
-        + "".join(f"{v!s:>15}" if isinstance(v, str | bool) else f"{v:15.5g}" for v in row)
-        for label, row in zip(labels, values, strict=False)
-    ]
-    return "\n".join(lines + [f"and {len(labels) - 50:,} more"] * (len(labels) > 50) + list(footer))

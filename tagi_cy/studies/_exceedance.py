@@ -1,125 +1,258 @@
-"""The probability that an output passes a threshold."""
+"""The probability that outputs pass their thresholds."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any, Literal, override
 
 import numpy as np
+lazy from scipy import optimize
 
 from tagi_cy._core.model import Model
-from tagi_cy._utils.points import normal_points, sobol_engine
+from tagi_cy._utils import validation as check
 from tagi_cy._utils.types import Array
-from tagi_cy.studies._checks import Study
+from tagi_cy.studies._checks import Study, position
+from tagi_cy.studies._function import Function
 from tagi_cy.studies._inputs import Inputs
+from tagi_cy.studies._result import Result, Table
 from tagi_cy.studies._sampling import REPLICATES, error_of
+from tagi_cy.studies._subsets import subset_simulation
 
-CHAIN = 8  # each level keeps one point in this many, and grows a chain of that length from it
 POINTS = 2**14  # a level
-MOST_LEVELS = 12
-DRAWS = 40
-
-
-def subset_simulation(
-    score: Callable[[Array], Array], width: int, n: int, seed: list[int]
-) -> tuple[float, Array]:
-    """P(score(u) > 0) for standard normal u, and points from that region (Au and Beck).
-
-    The probability is a product of shares, each of a level reached from the last by Markov chains
-    whose moves leave the normal distribution unchanged. It is zero if no level gets there.
-    """
-    rng = np.random.default_rng(seed)
-    u = normal_points(sobol_engine(width, rng), n)
-    values, probability, stride = score(u), 1.0, 0.6
-    for _ in range(MOST_LEVELS):
-        level = np.partition(values, -n // CHAIN - 1)[-n // CHAIN - 1]
-        above = np.flatnonzero(values > level)
-        if level > 0 or len(above) == 0 or np.sum(values > 0) >= len(above):
-            break
-        probability *= len(above) / n
-        seeds = np.resize(rng.permutation(above), n // CHAIN)
-        point, value, chain = u[seeds], values[seeds], []
-        for _ in range(2 * CHAIN):
-            trial = np.sqrt(1 - stride**2) * point + stride * rng.normal(size=point.shape)
-            trial_value = score(trial)
-            moves = trial_value > level
-            point, value = (
-                np.where(moves[:, None], trial, point),
-                np.where(moves, trial_value, value),
-            )
-            stride = min(stride * np.exp(moves.mean() - 0.4), 1)
-            chain.append((point, value))
-        u, values = (np.concatenate(part) for part in zip(*chain[1::2], strict=True))
-    return probability * float(np.mean(values > 0)), u[values > 0]
-
-
-def signed_margin(threshold: float, below: bool) -> Callable[[Array], Array]:
-    if not np.isfinite(threshold):
-        raise ValueError(f"threshold must be a finite number, not {threshold}.")
-    return lambda y: threshold - y if below else y - threshold
+DRAWS = 80
+MOST_MODES = 8  # of a series system, that are each sampled alone
+type Key = int | str
+type Margins = Callable[[Array], Array]  # of x: (n, modes), positive where a mode fails
 
 
 @dataclass(frozen=True, repr=False)
-class Exceedance:
+class Exceedance(Result):
+    """The result of `exceedance`.
+
+    Attributes
+    ----------
+    probability : float
+    interval : pair of float
+        At 95%, from epistemic uncertainty and sampling error.
+    error : float
+        The sampling error alone, at 95%.
+    point : ndarray or None
+        (X,): the most likely failing inputs, which are the nearest to the medians in normal
+        scores. None if no inputs were found to fail.
+    reliability_index : float
+        That distance.
+    """
+
     probability: float
-    interval: tuple[float, float]  # at 95%, from epistemic uncertainty and sampling error
-    error: float  # the sampling error alone, at 95%
+    interval: tuple[float, float]
+    error: float
     event: str
+    point: Any
+    reliability_index: float
+    names: tuple[str, ...]
+    failing: float
     notes: list[str]
+    _facts = "event", "probability", "interval", "error", "reliability_index"
+
+    @override
+    def table(self) -> Table:
+        point = [np.nan] * len(self.names) if self.point is None else self.point
+        return Table("input", self.names, {"most likely failing point": point})
+
+    @override
+    def _summary(self) -> str:
+        low, high = self.interval
+        return (
+            f"P({self.event})  {self.probability:.3g}\n95% interval    {low:.3g} to {high:.3g}\n"
+            f"sampling error  {self.error:.2g}"
+        )
 
     def __repr__(self) -> str:
-        low, high = self.interval
-        lines = [
-            f"P({self.event})  {self.probability:.3g}",
-            f"95% interval    {low:.3g} to {high:.3g}",
-            f"sampling error  {self.error:.2g}",
-        ]
-        return "\n".join(lines + self.notes)
+        point = ["", self.table().text()] * (self.point is not None)
+        return "\n".join([self._summary(), *point, *self.notes])
+
+
+def finite_threshold(threshold: Any) -> float:
+    if not np.isfinite(check.as_doubles(threshold, "threshold")).all() or np.ndim(threshold):
+        raise ValueError(f"threshold must be a finite number, not {threshold}.")
+    return float(threshold)
+
+
+def _read_thresholds(given: Any, output: Key | None, names: Sequence[str]) -> dict[int, float]:
+    if not hasattr(given, "keys") and np.ndim(given) == 0:
+        return {position(output, names, "output"): finite_threshold(given)}
+    if output is not None:
+        raise ValueError("output goes with one threshold. Several are a dict by output.")
+    if not hasattr(given, "keys") and len(given) != len(names):
+        raise ValueError(f"A list of thresholds needs one for each of {len(names):,} outputs.")
+    pairs = list(given.items() if hasattr(given, "keys") else enumerate(given))
+    found = {position(k, names, "A threshold's output"): finite_threshold(t) for k, t in pairs}
+    if not 0 < len(found) == len(pairs):
+        raise ValueError("The thresholds must name one or more different outputs.")
+    return found
+
+
+def failing_points(
+    margins: Margins, inputs: Inputs, n: int, seed: list[int]
+) -> tuple[Array, Array]:
+    """Normal coordinates at which some mode fails, and weights that sum to that probability.
+
+    Levels of the greatest margin could follow one mode and lose another that is steeper. So each
+    is sampled alone, and a point at which several fail is shared among them.
+    """
+    points, weights = [], []
+    for mode in range(margins(inputs.sample(1, "random")).shape[1]):
+        chance, u = subset_simulation(lambda x, k=mode: margins(x)[:, k], inputs, n, [*seed, mode])  # type: ignore[misc]
+        counts = np.sum(margins(inputs.weighted(u)[0]) > 0, axis=1) if len(u) else np.ones(0)
+        points.append(u)
+        weights.append(chance / np.maximum(counts * len(u), len(u)))
+    return np.vstack(points), np.concatenate(weights)
+
+
+def _nearest(margin: Callable[[Array], Array], inputs: Inputs, u: Array) -> Array:
+    """Hasofer and Lind's design point, from the likeliest few of the failing points u."""
+    steps = 1e-5 * np.vstack([np.eye(width := u.shape[1]), -np.eye(width)])
+
+    def cost(points: Array) -> Array:
+        return np.asarray(np.sum(points**2, axis=1) / 2 - inputs.weighted(points)[1])
+
+    def at(points: Array) -> Array:
+        return margin(inputs.weighted(np.atleast_2d(points).clip(-10, 10))[0])
+
+    found = np.vstack([u[np.argsort(cost(u))[:4]], np.zeros(width)])
+    for start in found[: 4 * (width <= 500)]:
+        limit = {"type": "ineq", "fun": lambda v: at(v) - 1e-9}
+        limit["jac"] = lambda v: np.subtract(*np.split(at(v + steps), 2)) / 2e-5
+        result = optimize.minimize(
+            lambda v: (v @ v / 2, v), start, jac=True, method="SLSQP", constraints=limit, tol=1e-9
+        )
+        # It may stop just short of the border, so points on its way back to the start count too.
+        found = np.vstack([found, result.x + np.outer([0, 1e-6, 1e-4, 1e-2], start - result.x)])
+    found = found[np.isfinite(found).all(axis=1)]
+    return np.asarray(found[np.argmin(np.where(at(found) > 0, cost(found), np.inf))])
 
 
 def exceedance(
-    model: Model,
+    model: Model | Function,
     inputs: Inputs,
-    threshold: float,
+    threshold: float | Mapping[Any, float] | Sequence[float],
     *,
-    below: bool = False,
-    output: int | str | None = None,
+    below: bool | Collection[Key] = False,
+    output: Key | None = None,
+    system: Literal["any", "all"] = "any",
     seed: int = 0,
+    progress: bool = True,
 ) -> Exceedance:
-    """The probability that a noise-free output is above the threshold, or `below` it.
+    """The probability that noise-free outputs pass their thresholds, down to about 1e-10.
 
-    It is found by subset simulation, which assumes no shape of the tail, and reaches 1e-10.
+    Parameters
+    ----------
+    model : Model or function
+    inputs : Inputs
+    threshold : float, dict by output name or position, or one for each output
+    below : bool, or list of outputs
+        Whether to fail is to fall below the threshold, or the outputs for which it is.
+    output : int or str, optional
+        The one that a single threshold is for.
+    system : {"any", "all"}
+        A series system fails if any output does, and a parallel one if all do.
+    seed : int
+    progress : bool
+        Whether a long study shows a bar.
+
+    Returns
+    -------
+    Exceedance
     """
-    study, margin = Study.of(model), signed_margin(threshold, below)
-    inputs, (study, k) = study.match(inputs), study.on_output(output)
-
-    def at_mean(u: Array) -> Array:
-        return margin(study.mean(inputs.from_normal(u))[:, k])
-
-    def at_worst(u: Array) -> Array:
-        return margin(study.at_score(inputs.from_normal(u), -3 if below else 3, noise=False)[:, k])
-
-    runs = [subset_simulation(at_mean, len(inputs), POINTS, [seed, r]) for r in range(REPLICATES)]
-    estimates = np.array([probability for probability, _ in runs])
-    probability, error = float(estimates.mean()), float(error_of(estimates))
-    # Sobol' points are so even that all replicates may count alike, to within one point.
-    error = max(error, probability / POINTS)
-    study.check_range(inputs.from_normal(runs[0][1]), "the inputs that pass the threshold")
-
-    # Hardly any draw passes the threshold outside this wider region. Comparing each with the
-    # mean function on the same points cancels the region's own sampling error.
-    region, u = subset_simulation(at_worst, len(inputs), 2**13, [seed, REPLICATES])
-    low = high = probability
-    if len(u):
-        u = u[:: 1 + len(u) // 1024] if study.is_field else u  # whose draws are costly
-        x = inputs.from_normal(u)
-        draws = (
-            study.model.draw(seed + draw)(x).reshape(len(x), -1)[:, k] for draw in range(DRAWS)
+    check.one_of(system, "system", ("any", "all"))
+    with Study.running("Exceedance", model, inputs, progress) as (study, inputs):
+        names = study.output_names
+        limits = _read_thresholds(threshold, output, names)
+        lower = set(limits if below else ())
+        if isinstance(below, Collection):
+            keys = [below] if isinstance(below, str) else below
+            if not (lower := {position(key, names, "below") for key in keys}) <= set(limits):
+                raise ValueError("below names an output that has no threshold.")
+        terms = [f"{names[k]} {'<' if k in lower else '>'} {t:g}" for k, t in limits.items()]
+        event = (" or " if system == "any" else " and ").join(
+            terms[:8] + ["..."] * (len(terms) > 8)
         )
-        shares, base = [np.mean(margin(y) > 0) for y in draws], np.mean(at_mean(u) > 0)
-        unit = probability / base if base * len(u) >= 100 else region
-        low, high = unit * np.quantile(shares, [0.025, 0.975])
-    interval = (
-        max(probability - float(np.hypot(max(probability - low, 0), error)), 0),
-        min(probability + float(np.hypot(max(high - probability, 0), error)), 1),
-    )
-    event = f"{study.output_names[k]} {'<' if below else '>'} {threshold:g}"
-    return Exceedance(probability, interval, error, event, study.notes)
+        signs = np.array([-1.0 if k in lower else 1.0 for k in limits])
+        return _System(study, inputs, limits, signs, system == "any", seed).result(event)
+
+
+class _System:
+    def __init__(
+        self,
+        study: Study,
+        inputs: Inputs,
+        limits: dict[int, float],
+        signs: Array,
+        series: bool,
+        seed: int,
+    ) -> None:
+        self.inputs, self.signs, self.series, self.seed = inputs, signs, series, seed
+        self.study, self.outputs = study.focused(np.array(list(limits)))
+        self.thresholds = np.array(list(limits.values()))
+        y = self.study.mean(inputs.sample(256, "random"))[:, self.outputs]
+        self.scales = signs * np.where(y.std(axis=0) > 0, y.std(axis=0), 1)
+
+    def margins(self, y: Array) -> Array:
+        each = (y.reshape(len(y), -1)[:, self.outputs] - self.thresholds) / self.scales
+        if self.series and len(self.outputs) <= MOST_MODES:
+            return np.asarray(each)
+        return np.asarray((np.max if self.series else np.min)(each, axis=1, keepdims=True))
+
+    def at_mean(self, x: Array) -> Array:
+        return self.margins(self.study.mean(x))
+
+    def at_worst(self, x: Array) -> Array:
+        scores = np.zeros(self.study.model.n_outputs)
+        scores[self.outputs] = 3 * self.signs
+        return self.margins(self.study.model.predict(x).at_score(scores, noise=False))
+
+    def _epistemic(self, probability: float) -> Array:
+        """The 95% range over posterior draws. Hardly any fails outside a wider region. Comparing
+        each with the mean function on the same points cancels that region's sampling error."""
+        study, seed = self.study, self.seed
+        u, weights = failing_points(self.at_worst, self.inputs, 2**13, [seed, REPLICATES])
+        if len(u) == 0:
+            return np.full(2, probability)
+        some = slice(None, None, 1 + len(u) // (1024 if study.is_field else 4096))
+        x, weights = (
+            self.inputs.weighted(u[some])[0],
+            weights[some] * weights.sum() / weights[some].sum(),
+        )
+        shares = []
+        for draw in range(DRAWS):
+            shares.append(
+                weights @ (self.margins(study.model.draw(seed + draw)(x)).max(axis=1) > 0)
+            )
+            study.report(0.6 + 0.4 * draw / DRAWS)
+        base = self.at_mean(x).max(axis=1) > 0
+        unit = probability / (weights @ base) if base.sum() >= 100 else 1
+        return np.asarray(unit * np.quantile(shares, [0.025, 0.975], method="weibull"))
+
+    def result(self, event: str) -> Exceedance:
+        study, inputs, estimates = self.study, self.inputs, np.zeros(REPLICATES)
+        found = np.empty((0, len(inputs)))
+        for replicate in range(REPLICATES):
+            u, weights = failing_points(self.at_mean, inputs, POINTS, [self.seed, replicate])
+            estimates[replicate], found = weights.sum(), max(found, u, key=len)
+            study.report(0.6 * (replicate + 1) / REPLICATES)
+        probability = min(float(estimates.mean()), 1.0)
+        # Sobol' points are so even that all replicates may count alike, to within one point.
+        error = max(float(error_of(estimates)), probability / POINTS)
+        low, high = [probability] * 2 if study.is_exact else self._epistemic(probability)
+        interval = (
+            max(probability - float(np.hypot(max(probability - low, 0), error)), 0),
+            min(probability + float(np.hypot(max(high - probability, 0), error)), 1),
+        )
+        point, distance = None, np.inf
+        if len(found):
+            study.check_range(inputs.weighted(found)[0], "the inputs that pass the threshold")
+            u = _nearest(lambda x: self.at_mean(x).max(axis=1), inputs, found)
+            point, distance = inputs.labelled(inputs.weighted(u[None])[0])[0], float(u @ u) ** 0.5
+        names = tuple(study.input_names)
+        return Exceedance(
+            probability, interval, error, event, point, distance, names, study.failing, study.notes
+        )

@@ -1,7 +1,7 @@
 """The inputs that give wanted or measured outputs."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+import functools
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -12,167 +12,206 @@ from tagi_cy._core.categories import code_of
 from tagi_cy._core.model import Model
 from tagi_cy._runtime.limits import require_memory
 from tagi_cy._utils import validation as check
-from tagi_cy._utils.points import normal_points, sobol_engine, square_root, white_points
+from tagi_cy._utils.points import normal_points, sobol_engine, white_points
 from tagi_cy._utils.types import Array
-from tagi_cy.studies._checks import Study, position, table
+from tagi_cy.studies._categorical import Categorical
+from tagi_cy.studies._checks import Study, position
+from tagi_cy.studies._conditioning import condition
+from tagi_cy.studies._function import Function
 from tagi_cy.studies._inputs import Inputs
+from tagi_cy.studies._likelihood import Likelihood, Noise, Variances
+from tagi_cy.studies._mixture import Mixture
+from tagi_cy.studies._posterior import LEAST_P_VALUE, Inference
+from tagi_cy.studies._sampling import resampled
+from tagi_cy.studies._tempering import Sampler, effective_share, effective_size
 
-RESTARTS = 6
-FEW_OUTPUTS = 8  # whose errors are taken to be independent
-MOST_ITERATIONS = 100
-
-
-@dataclass(frozen=True, repr=False)
-class Inference:
-    """The inputs' Gaussian posterior. Trust it only if all three flags are true."""
-
-    mean: Array
-    cov: Array
-    converged: bool
-    reachable: bool  # whether likely inputs give the target
-    unique: bool  # whether the restarts that explain it well agree
-    names: tuple[str, ...]
-    notes: list[str]
-
-    @property
-    def std(self) -> Array:
-        return np.sqrt(np.diag(self.cov))
-
-    def __repr__(self) -> str:
-        return table("input", self.names, {"mean": self.mean, "std": self.std}, *self.notes)
+PARTICLES, CHECKED = 2048, 256
+MOST_ERROR = 0.02  # of a posterior std, that a shortcut may cause
+LEAST_LINEAR = 0.9  # of the outputs' variance under the prior, which rules out another mode
+LEAST_SHARE = 0.6  # of the samples' effective size, that reweighting must leave
 
 
-@dataclass(frozen=True)
-class _Belief:
-    """About the standard normal coordinates of the prior."""
+def _read_fixed(fixed: Mapping[Any, Any], study: Study, prior: Inputs) -> dict[int, Array]:
+    """By position, one value or one for each setting, in the model's codes."""
+    known = {}
+    for key, given in fixed.items():
+        name = study.input_names[k := position(key, study.input_names, "fixed")]
+        values = np.atleast_1d(np.array(given, object))
+        if labels := study.model.categories.get(k):
+            values = np.array([code_of(label, labels, name) for label in values])
+        known[k] = check.as_doubles(values, f"fixed {name}")
+        if known[k].ndim != 1 or len(values) == 0 or not np.isfinite(known[k]).all():
+            raise ValueError(f"fixed {name} must be a finite value, or a list of them.")
+        if len(values) > 1 and prior.linear and prior.linear.matrix[:, k].any():
+            raise ValueError(
+                f"{name} stands in a constraint, so it can be fixed at one value only."
+            )
+    if len({len(values) for values in known.values()} - {1}) > 1:
+        raise ValueError("The lists in fixed must be equally long: one value for each setting.")
+    return known
 
-    mean: Array
-    cov: Array
-    cost: float  # −2 log evidence, up to a constant
-    misfit: float
-    converged: bool
+
+def _read_measurements(y: Any, study: Study, n_settings: int) -> Array:
+    """(S, Y), with NaN for what was not measured."""
+    names = study.output_names
+    if isinstance(y, Mapping):
+        given = {position(key, names, "y"): check.as_doubles(a, "y") for key, a in y.items()}
+        if len({each.size for each in given.values()}) != 1:
+            raise ValueError("The entries of y must be equally long. Use NaN for a gap.")
+        y = np.full((next(iter(given.values())).size, len(names)), np.nan)
+        y[:, list(given)] = np.column_stack([each.ravel() for each in given.values()])
+    y = check.as_rows(y, "y", len(names), study.model.output_names).astype(float)
+    if np.isinf(y).any() or np.isnan(y).all():
+        raise ValueError(f"y must be {len(names)} finite numbers or NaN, and not all NaN.")
+    if n_settings not in (1, len(y)):
+        raise ValueError(f"y must have a row for each of {n_settings} settings, not {len(y)}.")
+    return np.asarray(y)
 
 
-def _condition(
-    residual: Callable[[Array], Array], noise: Callable[[Array], Array], start: Array, points: Array
-) -> _Belief:
-    """Linearise the outputs under the current belief, from their cross-covariance with the
-    inputs; condition the prior on that; and repeat. What the linearisation misses is noise."""
-    width = len(start)
-    mean, cov, pace, last = start, 0.01 * np.eye(width), 1.0, np.inf
-    for _ in range(MOST_ITERATIONS):
-        root = square_root(cov) + 1e-9 * np.eye(width)
-        values = residual(mean + points @ root)
-        centre = values.mean(axis=0)
-        cross = points.T @ (values - centre) / len(points)
-        missed = values - centre - points @ cross
-        slope = np.linalg.solve(root, cross).T
-        scatter = noise(mean) + missed.T @ missed / len(points)
-        innovation, total = slope @ mean - centre, slope @ slope.T + scatter
-        gain = np.linalg.solve(total, slope).T
-        step, kept = gain @ innovation - mean, np.eye(width) - gain @ slope
-        new_cov = kept @ kept.T + gain @ scatter @ gain.T  # Joseph's form, which stays positive
-        std = np.sqrt(np.diag(new_cov)) + 1e-9
-        change = max(np.max(abs(step) / std), np.max(abs(np.sqrt(np.diag(cov)) / std - 1)))
-        if change < 1e-4:
-            mean, cov = mean + step, new_cov
-            break
-        pace, last = (max(pace / 2, 0.05) if change > last else min(pace * 1.3, 1)), change
-        # A linearisation is not to be trusted for more than a prior std.
-        share = pace / max(1, np.max(abs(step)) / 2)
-        mean, cov = mean + share * step, cov + share * (new_cov - cov)
-    surprise = float(innovation @ np.linalg.solve(total, innovation))
-    misfit = max(surprise, float(np.sum(centre**2 / np.diag(noise(mean) + 1e-12 * total))) / 4)
-    return _Belief(mean, cov, surprise + np.linalg.slogdet(total)[1], misfit, bool(change < 1e-2))
+def _with_settings(prior: Any, fixed: Mapping[Any, Any]) -> Any:
+    """A prior by name need not describe the inputs that are fixed."""
+    names = getattr(prior, "names", None) or ()
+    added = {
+        key: a for key, a in fixed.items() if names and isinstance(key, str) and key not in names
+    }
+    if not added:
+        return prior
+    values = (np.atleast_1d(np.array(given, object)).tolist() for given in added.values())
+    return prior.joined(
+        Inputs(dict(zip(added, (Categorical(dict.fromkeys(v)) for v in values), strict=True)))
+    )
+
+
+def _shifts(u: Array, logs: Array) -> float:
+    """The most that those weights move a mean or a std of the points, over that std."""
+    weights, z = np.exp(logs - logs.max()), (u - u.mean(axis=0)) / (u.std(axis=0) + 1e-300)
+    weights /= weights.sum()
+    return float(max(abs(weights @ z).max(), abs(weights @ z**2 - 1).max() / 2))
+
+
+def _gaussian_states(
+    likelihood: Likelihood, belief: Mixture, prior: Array, seed: int
+) -> Array | None:
+    """Points of the belief, if it is the posterior: importance weights then change nothing."""
+    values = likelihood.residuals(prior)
+    values -= values.mean(axis=0)
+    missed = values - prior @ np.linalg.lstsq(prior, values)[0]
+    if np.any(missed.var(axis=0) > (1 - LEAST_LINEAR) * values.var(axis=0) + likelihood.floor):
+        return None
+    z = white_points(likelihood.width, 2 * CHECKED, seed)
+    scores = likelihood(u := belief.means + z @ belief.roots[0].T)
+    logs = scores[:, 0] + scores[:, 1] + np.sum(z**2 - u**2, axis=1) / 2
+    if not np.isfinite(logs).all() or effective_share(logs) < 0.99 or _shifts(z, logs) > MOST_ERROR:
+        return None
+    return np.hstack([u, scores])
+
+
+def _sampled(
+    likelihood: Likelihood,
+    prior: Array,
+    belief: Mixture | None,
+    frozen: Variances | None,
+    size: int,
+    seed: int,
+) -> Inference:
+    """With `frozen` variances first. Weights mend that, unless they are too uneven."""
+    rng, study = np.random.default_rng(seed), likelihood.study
+    sampler = Sampler(functools.partial(likelihood, variances=frozen), belief, rng)
+    chains = sampler.run(prior, size, study.report)
+    states, reached = np.vstack(list(chains.states)), effective_size(chains.states[..., :-3])
+
+    def corrections(states: Array) -> tuple[Array, Array]:
+        exact = np.hstack([states[:, :-3], likelihood(states[:, :-3])])
+        return exact, chains.power * (exact[:, -2] - states[:, -2])
+
+    if frozen and (logs := corrections(states[:: len(states) // CHECKED])[1]).std() > MOST_ERROR:
+        if effective_share(logs) >= LEAST_SHARE:
+            states, logs = corrections(states)
+        if (share := effective_share(logs)) < LEAST_SHARE:
+            return _sampled(likelihood, prior, belief, None, size, seed)
+        states, reached = states[resampled(logs, len(states), rng)], reached * share
+    if chains.power < 1:
+        study.note(
+            "The posterior is too thin to follow. These samples are for a noise_std that is "
+            f"{chains.power**-0.5:.3g} times as large."
+        )
+    elif reached < size / 2:
+        study.note(f"The sampling reached {reached:,.0f} effective samples only.")
+    states = rng.permutation(states)
+    u, converged = states[:, :-3], chains.power == 1 and reached >= size / 2
+    logs = states[:, -3] + chains.power * states[:, -2] - np.sum(u**2, axis=1) / 2
+    modes = chains.mixture.modes(u, logs)
+    return Inference(likelihood, states, modes, "sequential Monte Carlo", reached, converged)
+
+
+def _posterior(likelihood: Likelihood, size: int, seed: int) -> Inference:
+    width = likelihood.width
+    count = max(PARTICLES, 1 << (32 * width).bit_length())
+    prior = normal_points(sobol_engine(width, seed), count)
+    few = prior[: max(CHECKED, count // 8)]
+    scores = likelihood(few)
+    best = few[np.argsort(np.sum(few**2, axis=1) / 2 - scores[:, 0] - scores[:, 1])[:16]]
+    likelihood.learn_modes(best, seed)
+    belief, centre = None, best[:1]
+    if not likelihood.levels and not any(m.count > 1 for m in likelihood.prior.marginals):
+        mean, cov = condition(likelihood, best[0], seed)
+        root = np.linalg.cholesky(cov * (1 + 1e-15 * np.eye(width)) + 1e-20 * np.eye(width))
+        belief, centre = Mixture(np.ones(1), mean[None], root[None]), mean[None]
+        if (states := _gaussian_states(likelihood, belief, few, seed)) is not None:
+            u = mean + white_points(width, 1 << (size - 1).bit_length() - 1, seed) @ root.T
+            states = np.hstack([u, np.tile(states[:, -3:].mean(axis=0), (len(u), 1))])
+            return Inference(
+                likelihood, states, np.zeros(len(u), int), "Gaussian conditioning", len(u), True
+            )
+    # Where only the model's own uncertainty lets it explain the measurements, that must count.
+    frozen, limit = likelihood.variances(centre), chdtri(len(likelihood.target), LEAST_P_VALUE)
+    excused = (likelihood(few)[:, 2] < limit) & (likelihood(few, frozen)[:, 2] > 2 * limit)
+    return _sampled(likelihood, prior, belief, None if excused.any() else frozen, size, seed)
 
 
 def infer_inputs(
-    model: Model,
-    y: ArrayLike | Mapping[str, float],
+    model: Model | Function,
+    y: ArrayLike | Mapping[Any, ArrayLike],
     prior: Inputs,
-    noise_std: ArrayLike | None = None,
+    noise_std: Any = None,
     *,
     fixed: Mapping[Any, Any] | None = None,
+    effective_size: int = 8000,
     seed: int = 0,
+    progress: bool = True,
 ) -> Inference:
-    """The posterior of the inputs, given the outputs `y` (Y,), with NaN for those not measured.
+    """The posterior of the inputs, given measured outputs.
 
-    `y` may be a dict by name. `noise_std` is the measurements' error, the model's noise by default;
-    the epistemic variance is added to it. `fixed` maps inputs, by name or position, to known
-    values.
+    Parameters
+    ----------
+    model : Model or function
+    y : array_like, or dict by output
+        (Y,), or (S, Y) for several settings or repeats, with NaN where not measured.
+    prior : Inputs
+    noise_std : array_like, "unknown" or distribution, optional
+        The measurements' error: one number, or one for each output, row or entry. By default it
+        is the model's noise. "unknown", or a prior, infers one level for all the outputs; in a
+        list or dict by output, it infers that output's own. The model's error is always added.
+    fixed : dict, optional
+        By input name or position, its known value, or a list of its value in each row of y.
+    effective_size : int
+        The number of independent samples that the result should be worth.
+    seed : int
+    progress : bool
+        Whether a long study shows a bar.
+
+    Returns
+    -------
+    Inference
     """
-    study = Study.of(model)
-    prior, n_outputs = study.match(prior), model.n_outputs
-    known = {position(k, study.input_names, "fixed"): v for k, v in (fixed or {}).items()}
-    for k, marginal in prior.categorical.items():
-        name, labels = study.input_names[k], model.categories.get(k, marginal.labels)
-        if k not in known and len(marginal.codes) > 1:
-            raise ValueError(
-                f"{name} is categorical, and has no Gaussian posterior: put it in fixed."
-            )
-        known[k] = code_of(known[k], labels, name) if k in known else marginal.codes[0]
-    prior = prior.given(known)
-    if isinstance(y, Mapping):
-        by_position = {position(key, study.output_names, "y"): value for key, value in y.items()}
-        y = [by_position.get(k, np.nan) for k in range(n_outputs)]
-    target = check.as_rows(y, "y", n_outputs, model.output_names).astype(float)
-    if len(target) != 1 or np.isinf(target).any() or np.isnan(target).all():
-        raise ValueError(f"y must be {n_outputs} finite numbers or NaN, and not all NaN.")
-    seen = ~np.isnan(target[0])
-    if noise_std is not None:
-        noise_std = check.as_stds(noise_std, "noise_std", 1, n_outputs, model.output_names)
-        check.require_non_negative(noise_std, "noise_std")
-
-    measured = np.flatnonzero(seen)
-    require_memory(
-        8.0 * len(measured) * (8 * len(measured) + 16384),
-        f"{len(measured):,} measured outputs",
-        "Pass NaN for most.",
-    )
-    study, places = study.focused(measured)
-
-    def residual(u: Array) -> Array:
-        return np.asarray(study.mean(prior.from_normal(u))[:, places] - target[:, measured])
-
-    u = normal_points(sobol_engine(len(prior), seed), 4096)
-    values = residual(u)
-    spread = values.var(axis=0)
-
-    def noise(point: Array) -> Array:
-        """A covariance. A field's errors go together, but its few modes do not span them all."""
-        p = study.model.predict(prior.from_normal(point[None]))
-        epistemic, own, var = (np.ravel(a)[places] for a in (p.epistemic_var, p.noise_var, p.var))
-        if noise_std is not None:
-            own = np.broadcast_to(np.square(noise_std), target.shape)[0, measured]
-        cov = np.diag(epistemic + own + 1e-14 * spread + 1e-300)
-        if len(measured) > FEW_OUTPUTS:
-            share = 1 if noise_std is None else np.sqrt(epistemic / (var + 1e-300))[:, None]
-            cov += (factor := share * p.cov_factor[0, places]) @ factor.T
-        return cov
-
-    # Start from likely points that come near the target and lie apart.
-    costs = np.sum(values**2 / (np.diag(noise(u[0] * 0)) + 0.01 * spread), axis=1) + np.sum(
-        u**2, axis=1
-    )
-    beliefs, points = [], white_points(len(prior), 128, seed)
-    for _ in range(RESTARTS):
-        start = u[costs.argmin()]
-        beliefs.append(_condition(residual, noise, start, points))
-        costs[np.linalg.norm(u - start, axis=1) < 0.7 * len(prior) ** 0.5] = np.inf
-    best = min(beliefs, key=lambda belief: belief.cost + 10 * (not belief.converged))
-    rivals = (b for b in beliefs if b.converged and b.cost < best.cost + 6)
-    floor = 1e-12 * np.eye(len(prior))
-    distances = [(d := b.mean - best.mean) @ np.linalg.solve(best.cov + floor, d) for b in rivals]
-    reachable, unique = bool(best.misfit < chdtri(seen.sum(), 1e-4)), max(distances, default=0) < 4
-    if not best.converged:
-        study.note("The conditioning did not converge: the posterior is far from Gaussian.")
-    if not reachable:
-        study.note("The target is out of reach: no inputs that the prior allows give it.")
-    if not unique:
-        study.note("Restarts disagree: other inputs explain the target about as well as these.")
-    x = prior.from_normal(best.mean + points @ square_root(best.cov))
-    cov = np.atleast_2d(np.cov((x - x[0]).T, bias=True))
-    flags = best.converged, reachable, bool(unique)
-    return Inference(
-        x[0] + (x - x[0]).mean(axis=0), cov, *flags, tuple(study.input_names), study.notes
-    )
+    size = check.whole_number(effective_size, "effective_size", least=100, most=10**7)
+    prior = _with_settings(prior, fixed := fixed or {})
+    with Study.running("Inference", model, prior, progress) as (study, prior):
+        known = _read_fixed(fixed, study, prior)
+        settings = {k: values for k, values in known.items() if len(values) > 1}
+        y = _read_measurements(y, study, max(map(len, known.values()), default=1))
+        require_memory(16e3 * np.sum(~np.isnan(y)), "These measurements", "Pass NaN for most.")
+        require_memory(400.0 * size * len(prior), "The samples", "Lower effective_size.")
+        prior = prior.given({k: a[0] for k, a in known.items()}, informs=known.keys() - settings)
+        noise = Noise(noise_std, study, (len(y), y.shape[1]))
+        return _posterior(Likelihood(study, prior, y, settings, noise), size, seed)

@@ -1,119 +1,163 @@
-"""TAGI's optimisation: condition the inputs on a derivative of zero."""
+"""The best design for one objective."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, override
 
 import numpy as np
 
 from tagi_cy._core.model import Model
-from tagi_cy._utils.points import sobol_engine
-from tagi_cy._utils.types import Array
-from tagi_cy.studies._checks import Study, table
+from tagi_cy._utils import validation as check
+from tagi_cy._utils.design import Design
+from tagi_cy.studies._checks import Study, position
+from tagi_cy.studies._function import Function
 from tagi_cy.studies._inputs import Inputs
+from tagi_cy.studies._responses import Limits, Responses
+from tagi_cy.studies._result import Result, Table
+from tagi_cy.studies._robust import FINE, Robust, whole_inputs
+from tagi_cy.studies._search import Search, nominal, where_it_works
+from tagi_cy.studies._space import Space
 
-RESTARTS = 8
-MOST_ITERATIONS = 100
+CANDIDATES, RESTARTS = 2048, 12
+CONFIDENCE = 0.975  # the upper end of a 95% interval
 
 
 @dataclass(frozen=True, repr=False)
-class Minimum:
-    x: Any  # (X,), with labels for categorical inputs
+class Minimum(Result):
+    """The result of `minimize`.
+
+    Attributes
+    ----------
+    x : ndarray
+        The best values of the inputs `names`, with labels for categorical ones.
+    value, std : float
+        The objective there, and its epistemic std.
+    outputs : dict
+        Each constrained output's value there, by name, and without scatter.
+    feasible : bool
+        If not, x is the point that breaks the constraints least.
+    reliability : float or None
+        Under scatter, the probability that the model's mean meets all the constraints.
+    converged : bool
+    """
+
+    x: Any
     value: float
-    std: float  # the epistemic std of that value
+    std: float
+    outputs: dict[str, float]
+    feasible: bool
+    reliability: float | None
     converged: bool
     names: tuple[str, ...]
+    failing: float
     notes: list[str]
+    _facts = "value", "std", "outputs", "feasible", "reliability", "converged"
 
-    def __repr__(self) -> str:
-        footer = f"The output there is {self.value:.6g}, with the std {self.std:.2g}.", *self.notes
-        return table("input", self.names, {"at": self.x}, *footer)
+    @override
+    def table(self) -> Table:
+        return Table("input", self.names, {"at": self.x})
 
-
-def _descend(
-    value: Callable[[Array], Array], slope: Callable[[Array], Array], point: Array
-) -> tuple[float, bool, Array]:
-    """Within the unit box. Under a belief of std s about x, the derivative g has the
-    cross-covariance s² H with x, and conditioning on g = 0 moves x by −H⁻¹ g. Taking H's
-    eigenvalues by their size makes that a move downhill. The belief narrows as the moves do."""
-    width, std = len(point), 0.05
-    best, lengths = float(value(point[None])[0]), 2.0 ** np.arange(1, -20, -1)[:, None]
-    for _ in range(MOST_ITERATIONS):
-        slopes = slope(point + std * np.vstack([np.zeros(width), np.eye(width), -np.eye(width)]))
-        up, down = np.split(slopes[1:], 2)
-        g, curvature = slopes[0], (up - down + (up - down).T) / (4 * std)
-        free = ~((point <= 0) & (g > 0) | (point >= 1) & (g < 0))
-        sizes, axes = np.linalg.eigh(curvature[np.ix_(free, free)])
-        step = np.zeros(width)
-        step[free] = -axes @ (
-            g[free] @ axes / (abs(sizes) + 1e-3 * np.linalg.norm(g[free]) + 1e-300)
-        )
-        steepest = -g / (np.max(abs(g)) + 1e-300)
-        trials = np.clip(point + np.vstack([lengths * step, lengths * steepest]), 0, 1)
-        values = value(trials)
-        moved = 0.0
-        if values.min() < best:
-            moved = np.max(abs(trials[values.argmin()] - point))
-            best, point = float(values.min()), trials[values.argmin()]
-        if moved < 1e-7 and std < 1e-4:
-            return best, True, point
-        std = min(max(moved, std / 10, 1e-6), 0.05)
-    return best, False, point
+    @override
+    def _summary(self) -> str:
+        lines = [f"The objective there is {self.value:.6g}, with the std {self.std:.2g}."]
+        lines += [f"{name} is {value:.6g}." for name, value in list(self.outputs.items())[:20]]
+        if self.reliability is not None:
+            lines.append(f"The constraints fail with the probability {1 - self.reliability:.3g}.")
+        return "\n".join(lines)
 
 
-def _search(
-    value: Callable[[Array], Array], slope: Callable[[Array], Array], point: Array, counts: Array
-) -> tuple[float, bool, Array]:
-    """Descents, in turn with the best change of one input that has those counts of levels."""
-    for _ in range(MOST_ITERATIONS):
-        best, converged, point = _descend(value, slope, point)
-        trials = [point]
-        for k in np.flatnonzero(counts):
-            steps = np.unique(np.geomspace(1, counts[k], 256).round()) / counts[k]
-            trials += list(point + np.outer(np.append(steps, -steps), np.arange(len(point)) == k))
-        values = value(points := np.clip(trials, 0, 1))
-        if values.min() >= min(best, values[0]):
-            return best, converged, point
-        point = points[values.argmin()]
-    return float(values.min()), False, point
+def _level(value: float | None, name: str) -> float | None:
+    if value is not None and not 1e-9 <= check.real_number(value, name) <= 1 - 1e-9:
+        raise ValueError(f"{name} must lie between 0 and 1, by at least 1e-9, not {value}.")
+    return value
 
 
 def minimize(
-    model: Model,
+    model: Model | Function,
     inputs: Inputs,
     *,
     output: int | str | None = None,
     maximize: bool = False,
+    constraints: Limits = None,
+    confidence: float = CONFIDENCE,
+    uncertain: Inputs | None = None,
+    quantile: float | None = None,
+    reliability: float | None = None,
     seed: int = 0,
+    progress: bool = True,
 ) -> Minimum:
-    """The least, or greatest, predicted output within the inputs' `box()`."""
-    study = Study.of(model)
-    inputs, (study, k), sign = study.match(inputs), study.on_output(output), -1 if maximize else 1
-    (low, high), counts = inputs.box(), inputs.level_counts()
+    """The least, or greatest, predicted output.
 
-    def at(unit: Array) -> Array:
-        return inputs.from_box(unit) if counts.any() else low + unit * (high - low)
+    Parameters
+    ----------
+    model : Model or function
+    inputs : Inputs
+        The design keeps to their `box()`, their levels and their linear constraints.
+    output : int or str, optional
+    maximize : bool
+    constraints : dict, optional
+        By output name or position, its limits (low, high); None leaves an end open.
+    confidence : float
+        With which each limit must hold, given the model's epistemic uncertainty. At 0.5 its mean
+        must.
+    uncertain : Inputs, optional
+        For a robust design: the inputs that are not chosen, and scatter that is added to those
+        that are. The objective is then the output's mean under these.
+    quantile : float, optional
+        Makes the objective that quantile instead.
+    reliability : float, optional
+        With `uncertain` and `constraints`, the probability with which all must hold.
+    seed : int
+    progress : bool
+        Whether a long study shows a bar.
 
-    def value(unit: Array) -> Array:
-        return sign * study.mean(at(unit))[:, k]
-
-    def slope(unit: Array) -> Array:
-        return np.asarray(
-            sign * study.model.jacobian(at(unit))[:, k] * (high - low) * (counts == 0)
+    Returns
+    -------
+    Minimum
+    """
+    quantile, reliability = _level(quantile, "quantile"), _level(reliability, "reliability")
+    if uncertain is None and (quantile or reliability):
+        raise ValueError("quantile and reliability need the scatter: pass uncertain.")
+    whole = inputs if uncertain is None else whole_inputs(inputs, uncertain)
+    with Study.running("Optimisation", model, whole, progress, ranges=False) as (study, whole):
+        goals = {position(output, study.output_names, "output"): -1.0 if maximize else 1.0}
+        robust = None if uncertain is None else Robust(study, whole, inputs, uncertain, seed)
+        space, shown = (robust.space, robust.designed) if robust else (Space(whole), slice(None))
+        candidates = space.spread(CANDIDATES, seed)
+        moves = robust.points(FINE).moves if robust else np.zeros((1, len(whole)))
+        probes = candidates + np.resize(moves, candidates.shape)
+        responses = Responses(study, goals, constraints, confidence, probes)
+        if robust is None:
+            search = Search(where_it_works(nominal(responses, space), study, space), space)
+            found, reached = search.best(candidates, RESTARTS, study.report), None
+            value = responses.reported(found.x[None])[0][0, 0]
+        elif (reliability is None) != (len(responses.outputs) == 1):
+            raise ValueError("With uncertain, pass constraints and a reliability together.")
+        else:
+            level = quantile and (1 - quantile if maximize else quantile)
+            found, column, reached = robust.solve(responses, level, reliability, candidates)
+            value = responses.origins[0] + responses.scales[0] * column
+        if not found.feasible:
+            study.note(
+                "No design was found that meets the constraints, with a margin for the model's "
+                "uncertainty. This one breaks them least."
+            )
+        elif not found.converged:
+            study.note("The search had not converged.")
+        study.check_range(found.x + moves, "the best inputs")
+        there = responses.reported(found.x[None])[0][0, 1:].tolist()
+        names = tuple(np.array(study.input_names)[shown].tolist())
+        x = whole.labelled(found.x[None])[0, shown]
+        return Minimum(
+            Design.of(x, whole.names and names),
+            float(value),
+            float(responses.reported(found.x + moves[:256])[1][:, 0].mean()),
+            dict(zip(responses.names[1:], there, strict=True)),
+            *(
+                bool(found.feasible),
+                reached,
+                bool(found.converged),
+                names,
+                study.failing,
+                study.notes,
+            ),
         )
-
-    starts, results = sobol_engine(len(low), seed).random(2048), []
-    values = value(starts)
-    for _ in range(RESTARTS):
-        start = starts[values.argmin()]
-        results.append(_search(value, slope, start, counts))
-        values[np.max(abs(starts - start), axis=1) < 0.15] = np.inf
-    _, converged, unit = min(results, key=lambda result: result[0])
-    x = at(unit[None])[0]
-    if not converged:
-        study.note(f"The search had not converged after {MOST_ITERATIONS} steps.")
-    study.check_range(x[None], "the best inputs")
-    mean, var, _ = study.moments(x[None])
-    names = tuple(study.input_names)
-    x = inputs.labelled(x[None])[0]
-    return Minimum(x, float(mean[0, k]), float(var[0, k]) ** 0.5, converged, names, study.notes)

@@ -2,27 +2,31 @@
 
 import functools
 import warnings
-from typing import Any, Literal
+from typing import Any, Literal, override
 
 import numpy as np
 from numpy.typing import ArrayLike
+lazy from scipy.special import ndtri
 
-from tagi_cy._core.cubature import checked_tolerance, integrate
+from tagi_cy._core.cubature import MOST_POINTS, checked_tolerance
 from tagi_cy._core.model import Model, ReliabilityWarning
 from tagi_cy._results import BY_LAYERS, BY_POINTS, CLOSED_FORM
 from tagi_cy._runtime.limits import require_memory
 from tagi_cy._utils import validation as check
-from tagi_cy._utils.points import normal_points, sobol_engine, square_root
+from tagi_cy._utils.points import normal_points, sobol_engine, square_root, unit_points
 from tagi_cy._utils.types import Array, Indices
-from tagi_cy.studies._checks import MOST_OUTPUTS, Study, table
+from tagi_cy.studies._checks import FIELD_SHARE, LEAST_Q2, MOST_OUTPUTS, Study
 from tagi_cy.studies._fixed_network import fixed_network
+from tagi_cy.studies._function import Function
 from tagi_cy.studies._inputs import Inputs
+from tagi_cy.studies._result import MOST_SHOWN, Result, Table
 from tagi_cy.studies._sampling import error_of, refine
 
 LEVELS = 0.025, 0.5, 0.975
+PLENTY = 2**14  # points
 
 
-class Propagation:
+class Propagation(Result):
     """The outputs' `mean`, `var`, `std` and `cov`, where `var` is the sum of three parts:
     `input_var`, from the inputs; `epistemic_var`, from the model; and `noise_var`.
 
@@ -30,6 +34,8 @@ class Propagation:
     std, at 95% and over that std; it is NaN for layer-wise moments, whose error is unknown. Of
     a field, it holds for nine outputs in ten.
     """
+
+    _facts = "method", "error"
 
     def __init__(
         self,
@@ -43,7 +49,12 @@ class Propagation:
     ) -> None:
         """`cov` is the inputs' part, or just its diagonal."""
         self._study, self._inputs, self._seed, self._cov = study, inputs, seed, cov
-        self.method, self.error, self.notes = method, error, study.notes
+        self.method, self.error, self.notes, self.failing = (
+            method,
+            error,
+            study.notes,
+            study.failing,
+        )
         x = inputs.sample(512 if study.is_field else 2048, "sobol", seed=seed)
         sums = (
             np.sum(study.moments(x[rows])[1:], axis=1) for rows in check.slabs(len(x), len(cov))
@@ -68,8 +79,8 @@ class Propagation:
 
     def _sampled(self, study: Study) -> Array:
         n = 2**12 if self._study.is_field or len(self._cov) > 256 else 2**16
-        u = normal_points(sobol_engine(len(self._inputs) + 1, self._seed), n)
-        return study.at_score(self._inputs.from_normal(u[:, :-1]), u[:, -1], noise=True)
+        u = unit_points(sobol_engine(len(self._inputs) + 1, self._seed), n)
+        return study.at_score(self._inputs.from_unit(u[:, :-1]), ndtri(u[:, -1]), noise=True)
 
     @functools.cached_property
     def _every_outcome(self) -> Array:
@@ -91,9 +102,12 @@ class Propagation:
         """Each output's quantiles, by sampling. For far tails use `exceedance`."""
         return self._quantile(levels, len(self._cov))
 
+    def _quantile_columns(self, count: int) -> dict[str, Any]:
+        return dict(zip((f"{a:.1%}" for a in LEVELS), self._quantile(LEVELS, count), strict=True))
+
     def quantile_table(self) -> str:
-        columns = dict(zip((f"{a:.1%}" for a in LEVELS), self._quantile(LEVELS, 50), strict=True))
-        return table("quantiles", self._study.output_names, columns)
+        columns = self._quantile_columns(MOST_SHOWN)
+        return Table("quantiles", self._study.output_names, columns).text()
 
     @functools.cached_property
     def _derivatives(self) -> tuple[Array, Array]:
@@ -119,58 +133,94 @@ class Propagation:
         """(Y, X): the same for `std`, with its epistemic and noise parts held fixed."""
         return self._study.shaped(self._derivatives[1])
 
-    def __repr__(self) -> str:
+    def _moment_table(self) -> Table:
         columns = {"mean": self.mean, "std": self.std, "input var": self.input_var}
         columns |= {"epistemic var": self.epistemic_var, "noise var": self.noise_var}
+        return Table("output", self._study.output_names, columns)
+
+    @override
+    def table(self) -> Table:
+        table = self._moment_table()
+        return table._replace(columns=table.columns | self._quantile_columns(len(self._cov)))
+
+    @override
+    def _summary(self) -> str:
         error = "unknown" if np.isnan(self.error) else f"{self.error:.1e} of the std"
-        footer = f"Method: {self.method}; error {error}.", *self.notes
-        return table("output", self._study.output_names, columns, *footer)
+        return f"Method: {self.method}; error {error}."
+
+    def __repr__(self) -> str:
+        return self._moment_table().text(self._summary(), *self.notes)
 
 
-def _within(
-    study: Study, inputs: Inputs, tolerance: float, seed: int, by_network: bool
-) -> tuple[Array, Array, str, float]:
-    """The mean, the covariance, the method and the error. A linear control would only harm the
-    points' evenness where the inputs are bounded."""
-    gaussian = inputs.gaussian_moments()
-    if by_network and gaussian and (fixed := fixed_network(study, inputs, tolerance)):
-        (network, gap), (mean, cov) = fixed, gaussian
-        # A network that is nearly the tolerance away serves only if its moments are exact.
-        left = tolerance - gap if 2 * gap < tolerance else None
-        with warnings.catch_warnings(action="ignore", category=ReliabilityWarning):
-            result = network.propagate(mean[None], cov, tolerance=left)
-        if result.method != BY_LAYERS:
-            return result.mean[0], result.cov[0], result.method, gap + float(result.error[0])
-    found = integrate(
-        lambda u: study.mean(inputs.from_normal(u)),
-        len(inputs),
-        tolerance,
-        linear_control=gaussian is not None,
-        seed=seed,
-    )
-    return found.mean, found.cov, BY_POINTS, found.error
+def _by_network(
+    study: Study, inputs: Inputs, tolerance: float
+) -> tuple[Array, Array, str, float] | None:
+    """The mean, the covariance, the method and the error."""
+    if not (
+        (gaussian := inputs.gaussian_moments())
+        and (fixed := fixed_network(study, inputs, tolerance))
+    ):
+        return None
+    (network, gap), (mean, cov) = fixed, gaussian
+    # A network that is nearly the tolerance away serves only if its moments are exact.
+    left = tolerance - gap if 2 * gap < tolerance else None
+    with warnings.catch_warnings(action="ignore", category=ReliabilityWarning):
+        result = network.propagate(mean[None], cov, tolerance=left)
+    if result.method == BY_LAYERS:
+        return None
+    if (error := gap + float(result.error[0])) > tolerance:
+        study.note(f"The most points reached an error of {error:.1e}, not {tolerance:g}.")
+    return result.mean[0], result.cov[0], result.method, error
 
 
-def _of_field(
+def _by_points(
     study: Study, inputs: Inputs, tolerance: float, seed: int
 ) -> tuple[Array, Array, str, float]:
-    """Likewise, with the variances alone, so that the time is linear in the outputs."""
+    """Likewise. Of a field it has the variances alone, so that the time is linear in the outputs.
+
+    A long tail can take millions of points. After plenty, none are spent on the slowest tenth of
+    the outputs, or on those that the model fits badly in any case.
+    """
     centre = study.mean(inputs.sample(16, "sobol", seed=seed)).mean(axis=0)
+    q2, used = study.model.expected_q2(), 0
+    fitted = np.ones(len(centre), bool) if q2 is None else q2 >= LEAST_Q2
+    floor = 1e-9 * abs(centre) + 1e-150
 
-    def sums(u: Array) -> Array:
-        y = study.mean(inputs.from_unit(u)) - centre
-        return np.array([y.sum(axis=0), np.einsum("ny,ny->y", y, y)])
+    def sums(u: Array, _: object) -> Array:
+        """Of the weights, of y, and of its squares or products."""
+        nonlocal used
+        (x, weights), used = inputs.weighted_unit(u), used + len(u)
+        y = study.mean(x) - centre if len(x) else np.zeros((0, len(centre)))
+        weighted = y if weights is None else weights[:, None] * y
+        second = np.einsum("ny,ny->y", weighted, y) if study.is_field else weighted.T @ y
+        total = len(y) if weights is None else weights.sum()
+        return np.vstack([np.full(len(centre), total), weighted.sum(axis=0), second])[None]
 
-    def error(averages: Array) -> float:
-        first, second = averages.transpose(1, 0, 2)
-        stds = np.sqrt(np.maximum(second - first**2, 0))
-        unit = stds.mean(axis=0) + 1e-9 * abs(centre) + 1e-150
-        return study.worst(np.array([error_of(first), error_of(stds)]) / unit)
+    def errors(averages: Array) -> Array:
+        """Of each output, over its std."""
+        moments = averages[:, 0, 1:] / (averages[:, 0, :1] + 1e-300)
+        second = moments[:, 1] if study.is_field else np.diagonal(moments[:, 1:], 0, 1, 2)
+        stds = np.sqrt(np.maximum(second - moments[:, 0] ** 2, 0))
+        unit = stds.mean(axis=0) + floor
+        return np.asarray(np.maximum(error_of(moments[:, 0]), error_of(stds)) / unit)
 
-    block = min(8192, 2**23 // len(centre) + 1)
-    averages = refine(sums, len(inputs), seed, lambda a: error(a) / tolerance, 2**18, block)[0]
-    first, second = averages.mean(axis=0)
-    return centre + first, second - first**2, BY_POINTS, error(averages)
+    def excess(averages: Array) -> float:
+        if used < PLENTY:
+            return study.worst(errors(averages)) / tolerance
+        counted = errors(averages) * (fitted if fitted.any() else 1)
+        return float(np.quantile(counted, FIELD_SHARE, method="higher")) / tolerance
+
+    block, most = min(8192, 2**23 // len(centre) + 1), 2**18 if study.is_field else MOST_POINTS
+    averages = refine(sums, len(inputs), seed, excess, most, study.report, block=block, least=128)
+    total, first, *second = averages.mean(axis=0)[0]
+    first, second = first / total, np.array(second) / total
+    cov = second[0] - first**2 if study.is_field else second - np.outer(first, first)
+    if (error := study.worst(each := errors(averages))) > tolerance:
+        study.note(
+            f"The error is above {tolerance:g} of the std for {np.sum(each > tolerance):,} of the "
+            f"outputs, and {each.max():.1e} for {study.output_names[each.argmax()]}."
+        )
+    return centre + first, cov, BY_POINTS, error
 
 
 def _matched(x: Array) -> tuple[Array, Array]:
@@ -194,32 +244,46 @@ def _layerwise(study: Study, inputs: Inputs, seed: int) -> tuple[Array, Array]:
 
 
 def propagate(
-    model: Model,
+    model: Model | Function,
     inputs: Inputs,
     *,
     method: Literal["auto", "sampling", "layerwise"] = "auto",
     tolerance: float = 1e-3,
     seed: int = 0,
+    progress: bool = True,
 ) -> Propagation:
     """The distribution of the model's outputs.
 
-    "auto" is the closed form where that is exact, and otherwise scrambled Sobol' points until the
-    error is within `tolerance` of the output's std. "layerwise" matches moments at each layer.
+    Parameters
+    ----------
+    model : Model or function
+    inputs : Inputs
+    method : {"auto", "sampling", "layerwise"}
+        "auto" is the closed form where that is exact, and otherwise scrambled Sobol' points.
+        "layerwise" matches moments at each layer.
+    tolerance : float
+        Of each output's mean and std, over that std.
+    seed : int
+    progress : bool
+        Whether a long study shows a bar.
+
+    Returns
+    -------
+    Propagation
     """
     check.one_of(method, "method", ("auto", "sampling", "layerwise"))
     checked_tolerance(tolerance)
-    study = Study.of(model)
-    inputs = study.match(inputs)
-    if method == "layerwise":
-        size = model.n_outputs
-        require_memory(32.0 * size**2, f"The covariance of {size:,} outputs", "Fit fewer outputs.")
-        exact = fixed_network(study, inputs, tolerance, most_hidden=1)
-        name, error = (CLOSED_FORM, exact[1]) if exact else (BY_LAYERS, np.nan)
-        return Propagation(study, inputs, seed, *_layerwise(study, inputs, seed), name, error)
-    if study.is_field:
-        found = _of_field(study, inputs, tolerance, seed)
-    else:
-        found = _within(study, inputs, tolerance, seed, by_network=method == "auto")
-    if found[-1] > tolerance:
-        study.note(f"The most points reached an error of {found[-1]:.1e}, not {tolerance:g}.")
-    return Propagation(study, inputs, seed, *found)
+    with Study.running("Propagation", model, inputs, progress) as (study, inputs):
+        if method == "layerwise":
+            size = study.model.n_outputs
+            require_memory(
+                32.0 * size**2, f"The covariance of {size:,} outputs", "Fit fewer outputs."
+            )
+            exact = fixed_network(study, inputs, tolerance, most_hidden=1)
+            name, error = (CLOSED_FORM, exact[1]) if exact else (BY_LAYERS, np.nan)
+            return Propagation(study, inputs, seed, *_layerwise(study, inputs, seed), name, error)
+        by_network = method == "auto" and not study.is_field
+        found = _by_network(study, inputs, tolerance) if by_network else None
+        return Propagation(
+            study, inputs, seed, *found or _by_points(study, inputs, tolerance, seed)
+        )

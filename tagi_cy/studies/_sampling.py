@@ -5,12 +5,13 @@ from collections.abc import Callable
 import numpy as np
 
 from tagi_cy._utils.points import sobol_engine, unit_points
-from tagi_cy._utils.types import Array
+from tagi_cy._utils.types import Array, Indices
 
 REPLICATES = 8  # independent scramblings, whose scatter gives the error
 STUDENT = 2.36  # the 95% point for that many
 CONTROL_COST = 0.25  # of the model's, at most
-Sums = Callable[[Array], Array]
+# Of uniform points (n, width) and of some parts: each part's sums, along the first axis.
+type Sums = Callable[[Array, Indices], Array]
 
 
 def error_of(estimates: Array) -> Array:
@@ -18,51 +19,77 @@ def error_of(estimates: Array) -> Array:
     return np.asarray(STUDENT * estimates.std(axis=0, ddof=1) / REPLICATES**0.5)
 
 
+def resampled(logs: Array, n: int, rng: np.random.Generator) -> Indices:
+    """That many places, in proportion to the log weights, by systematic resampling."""
+    totals = np.cumsum(np.exp(logs - logs.max()))
+    return np.searchsorted(totals, (np.arange(n) + rng.random()) / n * totals[-1])
+
+
 class _Term:
-    """The replicates' averages of what `sums` adds up over a block of points."""
+    """The replicates' averages (replicates, parts, ...) of what `sums` adds up."""
 
-    def __init__(self, sums: Sums, width: int, seed: list[int], block: int, least: int) -> None:
-        self.sums, self.block = sums, 1 << max(block, 1).bit_length() - 1
+    def __init__(self, sums: Sums, width: int, seed: list[int], cost: float) -> None:
+        self.sums, self.cost, self.n = sums, cost, 0
         self.engines = [sobol_engine(width, [*seed, k]) for k in range(REPLICATES)]
-        self.n, self.totals = 0, np.zeros(1)
-        self.grow(least)
 
-    def grow(self, more: int) -> None:
-        size = min(more, self.block)
-        blocks = ((unit_points(e, size) for _ in range(more // size)) for e in self.engines)
-        self.totals = self.totals + np.array([sum(map(self.sums, each)) for each in blocks])
+    def grow(self, more: int, parts: Indices, block: int, tick: Callable[[int], None]) -> None:
+        size, totals = min(more, 1 << max(block, 1).bit_length() - 1), []
+        for engine in self.engines:
+            totals.append(
+                sum(self.sums(unit_points(engine, size), parts) for _ in range(more // size))
+            )
+            tick(more)
+        if self.n == 0:
+            self.averages: Array = np.zeros(np.shape(totals))
+        self.averages[:, parts] = (self.n * self.averages[:, parts] + totals) / (self.n + more)
         self.n += more
-        self.averages = self.totals / self.n
 
 
 def refine(
     sums: Sums,
     width: int,
     seed: int,
-    excess: Callable[[Array], float],
+    excess: Callable[[Array], Array | float],
     most: int,
+    report: Callable[[float], None],
+    *,
     block: int = 8192,
     least: int = 256,
+    n_parts: int = 1,
     correction: Sums | None = None,
-) -> tuple[Array, int]:
-    """Each replicate's averages and their number of points. That doubles until `excess`, their
-    error over the tolerance, is at most one, or would pass `most`.
+) -> Array:
+    """Each replicate's averages (replicates, parts, ...). Points are added for the parts whose
+    `excess`, their error over the tolerance, is above one, until all have had `most` on average.
 
-    `sums` adds up its quantities over a block of uniform points (n, width). If those are of a cheap
-    control variate, `correction` adds up the model's less its own, on as few points as it needs.
+    If `sums` are those of a cheap control variate, `correction` adds up the model's less its own,
+    on as few points as it needs.
     """
-    terms = {_Term(sums, width, [seed], block, least): 1.0}  # with the cost of a point
+    terms = [_Term(sums, width, [seed], 1 if correction is None else CONTROL_COST)]
     if correction is not None:
-        terms = dict.fromkeys(terms, CONTROL_COST)
-        terms[_Term(correction, width, [seed, REPLICATES + 1], block, least)] = 1.0
+        terms.append(_Term(correction, width, [seed, REPLICATES + 1], 1))
+    parts, spent, expected = np.arange(n_parts), 0.0, np.inf
+
+    def tick(points: int) -> None:
+        nonlocal spent
+        spent += points * term.cost * len(parts) / n_parts
+        report(spent / expected)
+
+    for term in terms:
+        term.grow(least, parts, block, tick)
     while True:
         averages = np.sum([term.averages for term in terms], axis=0)
-        gains = {
-            term: excess(averages.mean(axis=0) + term.averages - term.averages.mean(axis=0)) ** 2
-            / (term.n * cost)
-            for term, cost in terms.items()
-        }
-        term = max(gains, key=gains.__getitem__)
-        if excess(averages) <= 1 or 2 * term.n * terms[term] * REPLICATES > most:
-            return averages, next(iter(terms)).n * REPLICATES
-        term.grow(term.n)
+        errors = np.atleast_1d(excess(averages))
+        if len(parts := parts[errors[parts] > 1]) == 0:
+            return averages
+        term = terms[0]
+        if correction is not None:
+            alone = (averages.mean(axis=0) + t.averages - t.averages.mean(axis=0) for t in terms)
+            squares = [np.sum(np.atleast_1d(excess(each))[parts] ** 2) for each in alone]
+            term = terms[int(np.argmax(np.divide(squares, [t.n * t.cost for t in terms])))]
+        # Sobol' points are most even in powers of two, so only the last steps are shorter.
+        more = 1 << (term.n // (1 if errors.max() > 1.3 else 2)).bit_length() - 1
+        price = REPLICATES * term.cost / n_parts
+        if spent + more * len(parts) * price > most:
+            return averages
+        expected = min(spent + term.n * price * np.sum(errors[parts] ** 2 - 0.5), most)
+        term.grow(more, parts, block, tick)

@@ -10,9 +10,9 @@ from numpy.typing import ArrayLike
 
 from tagi_cy._core.categories import encode
 from tagi_cy._core.cubature import TOLERANCE, checked_tolerance, warn_if_missed
-from tagi_cy._core.model import Layerwise, Model, ReliabilityWarning, SavedModel
+from tagi_cy._core.model import KeptRuns, Layerwise, Model, ReliabilityWarning, SavedModel
 from tagi_cy._core.propagation import read_gaussian
-from tagi_cy._core.runs import Columns, Runs, read_runs
+from tagi_cy._core.runs import Columns, Runs, read_runs, remembered
 from tagi_cy._io.checkpoint import Checkpoint, Journal, PathLike, fingerprint
 from tagi_cy._results import Moments, Prediction
 from tagi_cy._runtime.blas import serial_blas
@@ -260,8 +260,8 @@ class Surrogate(SavedModel):
         self._result, self._columns = result, runs.columns
         self.n_skipped = runs.n_skipped
 
-    def _read(self, x: Any, y: Any, noise_std: Any, skip_failed: bool, known: Columns) -> Runs:
-        runs = read_runs(x, y, noise_std, skip_failed, known, (self.n_inputs, self.n_outputs))
+    def _read(self, data: tuple[Any, Any, Any, bool], known: Columns, may_all_fail: bool) -> Runs:
+        runs = read_runs(*data, known, self._fitted.widths, may_all_fail=may_all_fail)
         return replace(runs, columns=replace(known, bounds=runs.columns.bounds))
 
     def update(
@@ -278,9 +278,18 @@ class Surrogate(SavedModel):
 
         A few runs that the model expected are absorbed, much faster than by fitting again, and
         join `cross_validation` as it predicted them. Otherwise it fits again from all the runs.
+        With `skip_failed`, all the new runs may have failed.
         """
         fitted, known = self._fitted, widened(self._columns, x, self.n_inputs)
-        runs = self._read(x, y, noise_std, skip_failed, known)
+        runs = self._read((x, y, noise_std, skip_failed), known, True)
+        runs = remembered(runs, known, fitted.runs and fitted.runs.x)
+        if runs.n_total == 0:
+            scores, n_given = fitted.cross_validation, fitted.n_given + len(runs.x)
+            scores = scores.at_rows(scores.predicted.rows, n_given) if scores.predicted else scores
+            self._result = replace(fitted, cross_validation=scores, n_given=n_given)
+            self._columns = replace(self._columns, attempts=runs.columns.attempts)
+            self.n_skipped = runs.n_skipped
+            return self
         if fitted.noise_known != (noise_std is not None):
             raise ValueError("Pass noise_std to update if, and only if, it was passed to fit.")
         if bool(self.fidelities) != (fidelity is not None):
@@ -343,6 +352,13 @@ class Surrogate(SavedModel):
     def layerwise(self) -> Layerwise | None:
         return self._fitted.layerwise(self._settings.activation)
 
+    def kept_runs(self) -> KeptRuns | None:
+        if (runs := self._fitted.runs) is None:
+            return None
+        bad = np.isin(runs.numbers, self.cross_validation.outliers)[:, None]
+        are_all = runs.gradients is None and self._fitted.lower is None
+        return KeptRuns(runs.x.copy(), np.where(bad, np.nan, runs.y), runs.noise_std, are_all)
+
     def expected_q2(self) -> Array:
         return np.asarray(np.atleast_1d(self.cross_validation.q2))
 
@@ -364,7 +380,7 @@ class Surrogate(SavedModel):
     ) -> Validation:
         """Scores on runs that the model has not seen, whose own `noise_std` may be given. If they
         have a `fidelity`, those of the highest among them are scored."""
-        runs = self._read(x, y, noise_std, skip_failed, self._columns)
+        runs = self._read((x, y, noise_std, skip_failed), self._columns, False)
         table = table_of(runs, fidelity=fidelity)
         table, fitted = table.at_level(level := table.levels()[-1]), self._at(level)
         mean, var = latent_predictions(fitted, table, self._job())

@@ -43,7 +43,8 @@ def _without(rows: Rows, out: np.ndarray, warps_output: bool, n_threads: int | N
     scaling = Scaling.of(rows.y[~out, None], ALONE)
     inverse = 1 / (scaling.scale[0] or abs(scaling.centre[0]) * TINY or 1)
     y = rounded(((rows.y - scaling.centre[0]) * inverse).clip(-1e100, 1e100))
-    rows = Rows(rows.x, y, rows.weight, float(np.float32(min(rows.level * inverse**2, 1e30))))
+    level = min(rows.level**0.5 * inverse, 1e15) ** 2  # the inverse's own square may overflow
+    rows = Rows(rows.x, y, rows.weight, float(np.float32(level)))
     rows = Screen.choose(rows[~out], MOST_INPUTS).rows(rows)
     # A direction sharpens the verdict, but lets few runs be fitted too well to judge by.
     rank = int(warps_output and len(y) >= 12 * rows.x.shape[1] + 20)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from tagi_cy._core.categories import find_categories, with_new_labels
-from tagi_cy._core.runs import Columns, Runs, read_runs
+from tagi_cy._core.runs import Columns, Runs, read_runs, remembered
 from tagi_cy._runtime.ranks import ALONE, Ranks
 from tagi_cy._utils import validation as check
 from tagi_cy._utils.types import Array, Indices, Names, State
@@ -150,7 +150,7 @@ def read_first(x: Any, y: Any, noise_std: Any, skip_failed: bool, ranks: Ranks) 
     names: Names = ranks.together(lambda: check.column_names(x))
     categories, integers = find_categories(x, names, ranks)
     known = Columns(categories=categories, integers=integers)
-    return read_runs(x, y, noise_std, skip_failed, known, ranks=ranks)
+    return remembered(read_runs(x, y, noise_std, skip_failed, known, ranks=ranks), known)
 
 
 def widened(columns: Columns, x: Any, n_inputs: int) -> Columns:

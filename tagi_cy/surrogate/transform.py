@@ -57,7 +57,11 @@ class Link:
         if self.is_logarithm:
             return np.asarray(low + power)
         inside = np.where(has_high, (high - low) * power / (1 + power), power)
-        return np.where(has_low, low + inside, np.where(has_high, high - 1 / power, t))
+        return np.where(
+            has_low,
+            low + inside,
+            np.where(has_high, high - 1 / np.maximum(power, np.exp(-LARGEST_POWER)), t),
+        )
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 import csv
 import html.parser
 import io
+import json
 import shutil
 import subprocess
 import sys
@@ -274,10 +275,83 @@ def test_numbers_may_be_declared_labels_or_integers_and_spellings_must_agree(run
         "-o",
         "m.tagi",
     )
-    runs = pd.read_csv(io.StringIO(run("suggest", "m.tagi", "-n", 12).out))
-    assert (set(runs["grade"]), set(runs["plies"])) == ({10, 20, 30}, {1, 2, 3, 4})
+    runs = pd.read_csv(io.StringIO(run("suggest", "m.tagi", "-n", 7).out))
+    both = pd.concat([runs, table[["grade", "plies"]].drop_duplicates()])
+    assert set(both.value_counts()) == {1}
+    assert (set(both["grade"]), set(both["plies"]), len(both)) == ({10, 20, 30}, {1, 2, 3, 4}, 12)
     table.assign(grade=["Tin", "tin.", "zinc"] * 6).to_csv("runs.csv", index=False)
     assert (
         "elsewhere spelt"
         in run("fit", "runs.csv", "--target", "plies", "-o", "m.tagi", status=1).err
     )
+
+
+def as_json(run, *arguments):
+    return json.loads(run(*arguments, "--inputs", "inputs.toml", "--format", "json").out)
+
+
+def column(result, name):
+    return [row[name] for row in result["rows"]]
+
+
+def test_every_study_has_csv_and_json(run, files):
+    (files / "seen.csv").write_text("test,b,y\nfirst,0.1,1.1\nsecond,0.7,1.7\nthird,0.5,\n")
+    for command, name, expected in [
+        ("propagate", "50.0%", [1.5]),
+        ("gradient", "mean", [2, 1]),
+        ("gradient --at runs.csv", "mean", [2, 1] * 40),
+        ("sobol --group a B", "total", [1]),
+        ("shapley", "effect", [0.8, 0.2]),
+        ("exceedance --above y 1.5", "most likely failing point", [0.5, 0.5]),
+        ("infer seen.csv --noise-std 0.02", "mean", [0.5, 0.1]),
+        ("minimize --maximize", "at", [1, 1]),
+    ]:
+        verb, *options = command.split()
+        found = column(as_json(run, verb, "model.tagi", *options), name)
+        np.testing.assert_allclose(found, expected, atol=0.01)
+        printed = run(verb, "model.tagi", *options, "--inputs", "inputs.toml", "--format", "csv")
+        assert pd.read_csv(io.StringIO(printed.out))[name].tolist() == pytest.approx(found)
+    assert as_json(run, "exceedance", "model.tagi", "--below", "y", 1)[
+        "probability"
+    ] == pytest.approx(0.25, abs=0.005)
+    samples = run("infer", "model.tagi", "seen.csv", "--noise-std", "0.02", "--samples").out
+    assert pd.read_csv(io.StringIO(samples)).a.std() == pytest.approx(0.01 / 2**0.5, rel=0.05)
+    (files / "seen.csv").write_text("bb,y\n0.1,1.1\n")
+    assert "'bb' is none of" in run("infer", "model.tagi", "seen.csv", status=1).err
+
+
+def test_design_from_the_command_line(run, files):
+    x = np.random.default_rng(0).uniform(size=(30, 2))
+    frame = pd.DataFrame(x, columns=["a", "b"])
+    tg.Surrogate().fit(frame, pd.DataFrame({"cost": x @ [2, 1], "lift": x[:, 0]})).save("two.tagi")
+    limit = "--target", "cost", "--limit", "lift", 0.5, "none"
+    assert as_json(run, "minimize", "two.tagi", *limit)["value"] == pytest.approx(1, abs=0.01)
+    (files / "scatter.toml").write_text(
+        '[inputs]\na = {distribution = "normal", mean = 0, std = 0.1}'
+    )
+    robust = as_json(
+        run, "minimize", "two.tagi", *limit, "--uncertain", "scatter.toml", "--reliability", 0.99
+    )
+    assert column(robust, "at") == pytest.approx([0.7326, 0], abs=0.005)
+    front = as_json(run, "pareto", "two.tagi", "--min", "cost", "--max", "lift", "-n", 5)
+    np.testing.assert_allclose(column(front, "cost"), np.linspace(0, 2, 5), atol=0.01)
+    (files / "inputs.toml").write_text(
+        f'constraints = [{{ sum = ["a", "b"], equals = 1 }}]\n[inputs]\na = {UNIFORM}\n'
+        "b = { samples = [0.1, 0.2, 0.4, 0.7] }"
+    )
+    runs = as_json(
+        run,
+        "suggest",
+        "two.tagi",
+        "-n",
+        3,
+        "--min",
+        "cost",
+        "--max",
+        "lift",
+        "--pending",
+        "runs.csv",
+    )
+    assert [row["a"] + row["b"] for row in runs] == pytest.approx([1] * 3)
+    run("report", "two.tagi", "--inputs", "inputs.toml")
+    assert "Shapley effect" in (files / "report.html").read_text()

@@ -10,21 +10,18 @@ from tagi_cy._core.cubature import covariance_root, integrate
 
 def test_each_replicates_points_are_a_net_of_normal_quantiles(every_instruction_set):
     seen = []
-    integrate(lambda u: seen.append(u) or u, 30, 0.5, linear_control=False)
-    for replicate in ndtr(np.vstack(seen[1:])).reshape(64, 16, 30).swapaxes(0, 1):
+    integrate(lambda u: seen.append(u) or u, 30, 0.5)
+    for replicate in ndtr(np.vstack(seen[3:])).reshape(64, 16, 30).swapaxes(0, 1):
         assert np.all(np.arange(64) == np.sort(np.floor(64 * replicate), axis=0).T)
         assert len(np.unique(np.floor(replicate[:, :2] * [8, 8]), axis=0)) == 64
 
 
-@pytest.mark.parametrize("linear_control", [False, True])
 @pytest.mark.parametrize("width", [1, 4, 30])
-def test_the_error_holds_for_a_lognormal_output_over_many_seeds(width, linear_control):
+def test_the_error_holds_for_a_lognormal_output_over_many_seeds(width):
     weights, mean = np.full((width, 1), 0.5 / np.sqrt(width)), np.exp(1 / 8)
     std, misses = mean * np.sqrt(np.expm1(1 / 4)), []
     for seed in range(40):
-        found = integrate(
-            lambda u: np.exp(u @ weights), width, 0.01, linear_control=linear_control, seed=seed
-        )
+        found = integrate(lambda u: np.exp(u @ weights), width, 0.01, seed=seed)
         assert found.error <= 0.01
         assert_close(found.cross, mean * weights.T, 0.15)
         misses.append(max(abs(found.mean[0] - mean), abs(np.sqrt(found.cov[0, 0]) - std)) / std)

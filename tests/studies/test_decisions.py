@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from scipy import stats
-from support import assert_close, dense, random_covariance
+from support import dense
 
 import tagi_cy as tg
 
@@ -54,41 +54,6 @@ def test_the_interval_holds_the_epistemic_uncertainty():
     assert stats.norm.isf([high, low]) == pytest.approx([3 - 0.39, 3 + 0.39], abs=0.15)
 
 
-def test_inference_is_exact_on_a_linear_network():
-    rng = np.random.default_rng(0)
-    a, mean, cov = rng.normal(size=(3, 4)), rng.normal(size=4), random_covariance(rng, 4)
-    y = a @ mean + [0.3, np.nan, -0.2]
-    result = tg.infer_inputs(
-        network((a, 0)), y, tg.Inputs.gaussian(mean, cov), [0.1, 1, 0.2], fixed={3: mean[3] + 0.1}
-    )
-    seen, values = np.vstack([a[[0, 2]], np.eye(4)[3]]), [0.3, -0.2, 0.1]
-    gain = cov @ seen.T @ np.linalg.inv(seen @ cov @ seen.T + np.diag([0.01, 0.04, 0]))
-    assert_close(result.mean, mean + gain @ values, 1e-7)
-    assert_close(result.cov, cov - gain @ seen @ cov, 1e-7)
-    assert (result.converged, result.reachable, result.unique) == (True, True, True)
-
-
-def test_inference_is_near_a_grid_posterior():
-    net = dense([2, 30, 2], tg.GELU(), seed=1).layerwise().network
-    grid = np.stack(np.meshgrid(*[np.linspace(-4, 4, 600)] * 2), axis=-1).reshape(-1, 2)
-    y = net.predict([0.8, -0.5]).mean[0]
-    cost = np.sum(((net.predict(grid).mean - y) / 0.03) ** 2 + grid**2, axis=1)
-    weights = np.exp(-cost / 2)
-    cov = np.cov(grid.T, aweights=weights)
-    result = tg.infer_inputs(net, y, NORMAL, 0.03)
-    assert np.all(abs(result.mean - np.average(grid, 0, weights)) < 0.3 * np.sqrt(np.diag(cov)))
-    np.testing.assert_allclose(result.std, np.sqrt(np.diag(cov)), rtol=0.25)
-
-
-def test_inference_says_what_went_wrong():
-    with pytest.warns(tg.ReliabilityWarning, match="Restarts disagree"):
-        result = tg.infer_inputs(ABSOLUTE, 1.5, NORMAL, 0.01)
-    assert (abs(result.mean[0]), result.unique) == (pytest.approx(1.5, abs=1e-3), False)
-    for target in -1, 30:
-        with pytest.warns(tg.ReliabilityWarning):
-            assert "out of reach" in repr(tg.infer_inputs(ABSOLUTE, target, NORMAL, 0.01))
-
-
 def test_minimize_and_suggestions_towards_the_minimum():
     inputs = tg.Inputs({"a": stats.uniform(-2, 4), "b": stats.uniform(0, 100)})
     x = inputs.sample(60)
@@ -119,3 +84,23 @@ def test_a_loop_on_four_branch_finds_its_failure_probability():
         model.update(x, four_branch(x))
     result = tg.exceedance(model, NORMAL, 0, below=True)
     assert result.probability == pytest.approx(4.46e-3, rel=0.1)
+
+
+def test_series_and_parallel_systems():
+    """The second mode's margin is nearly flat until it fails, so levels of both would lose it."""
+    result = tg.exceedance(
+        lambda x: np.column_stack([x[:, 0], np.exp(3 * x[:, 1])]), NORMAL, [4.2, np.exp(12)]
+    )
+    assert result.probability == pytest.approx(stats.norm.sf([4.2, 4]).sum(), rel=0.06)
+    assert [*result.point, result.reliability_index] == pytest.approx([0, 4, 4], abs=1e-3)
+    twins = tg.exceedance(lambda x: x[:, [0, 0]], NORMAL, [2, 2.5])
+    assert twins.probability == pytest.approx(stats.norm.sf(2), rel=0.02)
+    both = tg.exceedance(
+        lambda x: {"a": x[:, 0], "b": 5 * x[:, 1]},
+        NORMAL,
+        {"a": 3, 1: -10},
+        below=["b"],
+        system="all",
+    )
+    assert both.probability == pytest.approx(stats.norm.sf([3, 2]).prod(), rel=0.1)
+    assert (both.event, both.point) == ("a > 3 and b < -10", pytest.approx([3, -2], abs=1e-3))

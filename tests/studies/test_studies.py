@@ -148,7 +148,7 @@ def test_a_cheap_control_variate_does_not_bias_the_indices(monkeypatch):
         return net.predict_mean(x) + 0.025 * x[:, :1] + 3
 
     monkeypatch.setattr(tg.Network, "rough_mean", lambda self: tilted)
-    monkeypatch.setattr("tagi_cy.studies._chaos.MOST_MISFIT", 0)  # or a polynomial would serve
+    monkeypatch.setattr(tg.Indices, "_fitted_control", lambda self: None)
     helped = tg.sobol(net, inputs)
     for name in "first", "total", "second":
         np.testing.assert_allclose(getattr(helped, name), getattr(plain, name), atol=4e-3)

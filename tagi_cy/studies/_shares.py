@@ -1,0 +1,92 @@
+"""What Sobol' indices and Shapley effects have in common: groups of inputs, and shares."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from tagi_cy._utils.types import Array
+from tagi_cy.studies._checks import Study, position
+from tagi_cy.studies._result import Result, Table
+
+MOST_EVALUATIONS = 2**24
+DRAWS = 16
+type Groups = Mapping[str, Sequence[int | str]] | Sequence[Sequence[int | str]] | None
+type Rows = Callable[[Array], Array]
+
+
+def read_groups(groups: Groups, names: Sequence[str]) -> tuple[tuple[str, ...], np.ndarray]:
+    """The groups' names, and each input's group. An input that is in none makes its own. They
+    come in the order of their first inputs."""
+    owners: list[tuple[bool, str]] = [(False, name) for name in names]
+    pairs = groups.items() if isinstance(groups, Mapping) else [(None, g) for g in groups or ()]
+    for title, members in pairs:
+        if isinstance(members, str) or not hasattr(members, "__len__") or len(members) == 0:
+            raise ValueError(f"A group must be a list of inputs, not {members!r}.")
+        places = [position(key, names, "A group's input") for key in members]
+        for k in places:
+            if owners[k][0]:
+                raise ValueError(f"{names[k]} is in the groups twice.")
+            owners[k] = True, str(title or " + ".join(names[j] for j in places))
+    places_of = {owner: k for k, owner in enumerate(dict.fromkeys(owners))}
+    titles = tuple(title for _, title in places_of)
+    if len(set(titles)) < len(titles):
+        raise ValueError("A group must not have the name of an input outside it.")
+    return titles, np.array([places_of[owner] for owner in owners])
+
+
+class Shares(Result):
+    """Arrays inside are (..., Y)."""
+
+    names: tuple[str, ...]
+    method: str
+    error: float
+    _facts = "method", "error"
+
+    def __init__(self, study: Study, groups: Groups, sample: Array, seed: int) -> None:
+        self._study, self._seed, self.notes, self.failing = study, seed, study.notes, study.failing
+        self.names, self._owners = read_groups(groups, study.input_names)
+        self._members = self._owners == np.arange(len(self.names))[:, None]
+        self._centre = study.mean(sample).mean(axis=0)
+
+    def _shares(self, parts: Array, total: Array) -> Array:
+        """A constant output, to rounding, has no shares."""
+        varies = total > (1e-12 * self._centre) ** 2 + 1e-300
+        return np.asarray(np.where(varies, parts / np.where(varies, total, 1), 0))
+
+    def _by_output(self, array: Array) -> Any:
+        return self._study.shaped(np.moveaxis(array, -1, 0))
+
+    def _interval(
+        self, shares: Array, errors: Array, estimate: Callable[[Callable[[Array], Any]], Array]
+    ) -> Array:
+        """(2, ...). The model's part is the draws' shares less the mean's, at the same points."""
+        model, epistemic = self._study.model, np.zeros(1)
+        if not self._study.is_exact:
+            centre = estimate(model.predict_mean)
+            others = np.array([estimate(model.draw(self._seed + k)) for k in range(DRAWS)])
+            epistemic = 2.13**2 * np.mean((others - centre) ** 2, axis=0)
+        half = np.sqrt(errors**2 + epistemic)
+        return np.asarray(np.clip([shares - half, shares + half], 0, 1))
+
+    def _table(self, kinds: Mapping[str, tuple[str, str]]) -> Table:
+        """`kinds` has, by title, the names of the attribute and of its interval."""
+        outputs, columns = self._study.output_names, {}
+        if self._study.is_field:
+            whole = {
+                title: getattr(self, f"aggregated_{name}") for title, (name, _) in kinds.items()
+            }
+            return Table("input", self.names, {t: a.round(4) for t, a in whole.items()})
+        for title, (name, interval) in kinds.items():
+            titles = title, f"{title} from", f"{title} to"
+            columns |= zip(
+                titles, np.round([getattr(self, name), *getattr(self, interval)], 4), strict=True
+            )
+        labels = [x if len(outputs) == 1 else f"{y}: {x}" for y in outputs for x in self.names]
+        return Table("input", labels, columns)
+
+    def _summary(self) -> str:
+        method = f"Method: {self.method}; error {self.error:.1e}."
+        if self._study.is_field:
+            return f"Over all {len(self._centre):,} outputs. {method}"
+        return f"{method} Intervals are at 95%."
