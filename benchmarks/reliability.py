@@ -38,7 +38,7 @@ def case(name: str) -> tuple[Callable[[np.ndarray], np.ndarray], tg.Inputs, floa
 
 
 def reference(name: str) -> list[float]:
-    """By plain Sobol' points, doubled until the standard error is under 1%. Also that error."""
+    """By plain Sobol' points, doubled until the 95% error is under 1%. Also that error."""
     (function, inputs, threshold), blocks = case(name), []
     engines = [stats.qmc.Sobol(len(inputs), rng=seed) for seed in range(SCRAMBLINGS)]
     while True:
@@ -46,7 +46,7 @@ def reference(name: str) -> list[float]:
             points = (inputs.from_unit(engine.random(1024).clip(1e-12)) for engine in engines)
             blocks.append([np.mean(function(x) > threshold) for x in points])
         shares = np.mean(blocks, axis=0)
-        error = shares.std(ddof=1) / SCRAMBLINGS**0.5 / (shares.mean() + 1e-300)
+        error = 2.36 * shares.std(ddof=1) / SCRAMBLINGS**0.5 / (shares.mean() + 1e-300)
         if 0 < error < 0.01:
             return [shares.mean(), error]
 

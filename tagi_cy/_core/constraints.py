@@ -61,8 +61,8 @@ def find_equations(x: Array, categorical: Container[int]) -> Array | None:
         normals -= np.outer(normals[:, pivot] * (np.arange(len(normals)) != k), row)
     rows = np.zeros((len(normals), x.shape[1]))
     rows[:, used] = normals / spreads[used]
-    rows = [row / row[np.argmax(abs(row) * spreads > 0.5)] for row in rows]
-    return np.array([_rounded(row, x, spreads) for row in rows]) if rows else None
+    scaled = [row / row[np.argmax(abs(row) * spreads > 0.5)] for row in rows]
+    return np.array([_rounded(row, x, spreads) for row in scaled]) if scaled else None
 
 
 def hold(equations: Array, x: Array, bounds: Array) -> np.ndarray:

@@ -46,6 +46,7 @@ class KeptRuns(NamedTuple):
     x: Array  # (n, X)
     y: Array  # (n, Y), and NaN for a run that the model took to be bad
     noise_std: Array | None  # (n, Y), if it is known
+    numbers: Indices  # (n,): their rows among all that were given
     are_all: bool  # whether the model has learned from nothing else, such as gradients
 
 

@@ -1,5 +1,6 @@
 """Rows of inputs that remember their columns' names."""
 
+from collections.abc import Iterator
 from typing import Any, Self
 
 import numpy as np
@@ -31,8 +32,13 @@ class Design(np.ndarray):
         of_rows = not isinstance(key, tuple) or (
             len(key) == 2 and isinstance(key[1], slice) and key[1] == slice(None)
         )
-        whole = of_rows and self.ndim == 2 and np.shape(part)[-1:] == self.shape[1:]
+        whole = (
+            of_rows and (self.ndim == 2 or key is None) and np.shape(part)[-1:] == self.shape[-1:]
+        )
         return Design.of(part, self.names) if whole and part.ndim <= 2 else part
+
+    def __iter__(self) -> Iterator[Any]:
+        return (self[k] for k in range(len(self)))
 
     def copy(self, order: Any = "C") -> Self:
         return Design.of(np.array(self, order=order), self.names)  # type: ignore[no-any-return]

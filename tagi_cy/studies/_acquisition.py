@@ -27,8 +27,6 @@ def log_excess(gap: Array, std: Array) -> Array:
 
 
 class Acquisition(ABC):
-    work = 1  # of one candidate, over the usual
-
     def __init__(self, n_goals: int) -> None:
         self.n_goals = n_goals
 
@@ -72,7 +70,6 @@ class Improvement(Acquisition):
     def __init__(self, n_goals: int, seed: int) -> None:
         super().__init__(n_goals)
         self.front, self.seed = np.empty((0, n_goals)), seed
-        self.work = 1 if n_goals == 1 else 16
 
     @override
     def meet(self, columns: Array) -> None:

@@ -94,9 +94,9 @@ class _Column(NamedTuple):
                 noise = np.maximum(std * slopes, 1e-8 * np.ptp(values) + 1e-100)
                 rows = Rows(z, values, noise.mean() / noise, noise.mean() ** 2)
             process = ExactProcess(covariance, rows)
-            return process.cost - np.log(slopes).sum(), process
+            return process.cost - float(np.log(slopes).sum()), process
 
-        size = np.median(abs(y - (anchor or 0))) + 1e-9
+        size = float(np.median(abs(y - (anchor or 0)))) + 1e-9
         knees = [1e9 * size] if anchor is None else [size * knee for knee in KNEES]
         options = [(*conditioned(knee, COVARIANCES[0]), knee) for knee in knees]
         cost, process, knee = min(options, key=lambda option: option[0])

@@ -97,3 +97,8 @@ class Chaos:
         involved = self._involved(owners)
         involved *= involved.sum(axis=0) == 2
         return np.asarray((involved[:, None] * involved) @ self.weights**2)
+
+    def effects(self, owners: np.ndarray) -> Array:
+        """(G, Y): the Shapley effects, in which a term's groups share its variance evenly."""
+        involved = self._involved(owners)
+        return np.asarray(involved / involved.sum(axis=0).clip(1) @ self.weights**2)

@@ -15,7 +15,7 @@ from tagi_cy._core.runs import Columns
 from tagi_cy._runtime.blas import serial_blas
 from tagi_cy._utils.progress import progress_bar
 from tagi_cy._utils.types import Array, Indices
-from tagi_cy.studies._failures import failure_chance
+from tagi_cy.studies._failures import Chance, failure_chance
 from tagi_cy.studies._function import STEP, Exact, Function
 from tagi_cy.studies._inputs import Inputs
 from tagi_cy.studies._space import Space
@@ -63,8 +63,8 @@ class Study:
     judges: bool  # whether a poor model is worth a note
     is_field: bool
     failing: float = 0  # the share of the inputs' probability
-    failure_chance: Callable[[Array], Array] | None = None
-    least_failure_chance: float = 0
+    failure_chance: Chance | None = None
+    least_failure_chances: tuple[float, ...] = 0, 0  # plain, and cautious
     report: Callable[[float], None] = lambda share: None  # of the work that is done
 
     @classmethod
@@ -181,28 +181,34 @@ class Study:
         if isinstance(model, Exact) and model.fails:
             self.failure_chance = model.failure_chance
         elif attempts := model.attempts:
-            self.failure_chance = failure_chance(attempts, tuple(model.categories))
-            self.least_failure_chance = self.failure_chance(attempts.x).min()
+            chance = self.failure_chance = failure_chance(attempts, tuple(model.categories))
+            self.least_failure_chances = tuple(
+                float(chance(attempts.x, a).min()) for a in (False, True)
+            )
         if self.failure_chance is None:
             return inputs
-        x = inputs.sample(8 * PROBES, "sobol")
-        self.failing = float(self.failure_chance(x).mean())
+        x = inputs.within(None).sample(8 * PROBES, "sobol")
+        self.failing = float(self.failure_chance(x, False).mean())
         if self.judges and self.failing >= 0.0005:
+            unsure = np.mean(abs(self.success(x) - 0.5) < 0.25)
             self.note(
                 f"The simulator fails on about {self.failing:.1%} of the inputs' probability, "
                 "where the model knows nothing."
+                + f" On {unsure:.0%} its runs leave it open."
+                * bool(unsure >= 0.005)
             )
         return inputs.within(self.works)
 
-    def success(self, x: Array) -> Array:
+    def success(self, x: Array, cautious: bool = True) -> Array:
         """(n,): the chance that a run works, over the best chance anywhere. Failures that come at
         random, as on a faulty cluster, thus rule nothing out."""
         if self.failure_chance is None:
             return np.ones(len(x))
-        return np.minimum((1 - self.failure_chance(x)) / (1 - self.least_failure_chance), 1)
+        best = 1 - self.least_failure_chances[cautious]
+        return np.minimum((1 - self.failure_chance(x, cautious)) / best, 1)
 
     def works(self, x: Array) -> np.ndarray:
-        return self.success(x) >= 0.5
+        return self.success(x, cautious=False) >= 0.5
 
     def check_range(self, x: Array, what: str) -> None:
         if (bounds := self.model.bounds) is None or len(x) == 0 or not self.judges:

@@ -120,9 +120,9 @@ def _nearest(margin: Callable[[Array], Array], inputs: Inputs, u: Array) -> Arra
 
     found = np.vstack([u[np.argsort(cost(u))[:4]], np.zeros(width)])
     for start in found[: 4 * (width <= 500)]:
-        limit = {"type": "ineq", "fun": lambda v: at(v) - 1e-9}
+        limit: Any = {"type": "ineq", "fun": lambda v: at(v) - 1e-9}
         limit["jac"] = lambda v: np.subtract(*np.split(at(v + steps), 2)) / 2e-5
-        result = optimize.minimize(
+        result = optimize.minimize(  # type: ignore[call-overload]
             lambda v: (v @ v / 2, v), start, jac=True, method="SLSQP", constraints=limit, tol=1e-9
         )
         # It may stop just short of the border, so points on its way back to the start count too.
@@ -234,7 +234,7 @@ class _System:
 
     def result(self, event: str) -> Exceedance:
         study, inputs, estimates = self.study, self.inputs, np.zeros(REPLICATES)
-        found = np.empty((0, len(inputs)))
+        found: Array = np.empty((0, len(inputs)))
         for replicate in range(REPLICATES):
             u, weights = failing_points(self.at_mean, inputs, POINTS, [self.seed, replicate])
             estimates[replicate], found = weights.sum(), max(found, u, key=len)

@@ -16,13 +16,14 @@ from tagi_cy._utils import validation as check
 from tagi_cy._utils.types import Array
 from tagi_cy.surrogate.process import squared_distances
 
+type Chance = Callable[[Array, bool], Array]  # of x (n, X), and whether to be cautious: (n,)
 MOST_CENTRES = 96
 LENGTHS = np.inf, 2, 1, 0.5, 0.25  # in stds of the inputs, times the root of their number
 SIZES = 0.1, 1, 4, 16, 64  # the prior std of the log odds
 
 
-def _fit(features: Array, attempts: Attempts, std: Array) -> tuple[float, Array]:
-    """The log evidence and the weights, by Newton's method with halved steps."""
+def _fit(features: Array, attempts: Attempts, std: Array) -> tuple[float, Array, Array]:
+    """The log evidence, the weights and a root of their covariance, by Newton's method."""
     features, signs, counts = features * std, 2.0 * attempts.failed - 1, attempts.weight
     counts = counts / counts.mean()  # they restore the rate of failure, but add no evidence
     weights = np.zeros(len(std))
@@ -40,12 +41,14 @@ def _fit(features: Array, attempts: Attempts, std: Array) -> tuple[float, Array]
         while log_posterior(weights + step) < before:
             step /= 2
         weights = weights + step
-    return before - np.linalg.slogdet(curvature)[1] / 2, weights * std
+    root = std[:, None] * np.linalg.inv(np.linalg.cholesky(curvature)).T
+    return before - np.linalg.slogdet(curvature)[1] / 2, weights * std, root
 
 
 @functools.lru_cache(4)
-def failure_chance(attempts: Attempts, categorical: tuple[int, ...]) -> Callable[[Array], Array]:
-    """A function from x (n, X) to (n,)."""
+def failure_chance(attempts: Attempts, categorical: tuple[int, ...]) -> Chance:
+    """A cautious chance is averaged over the weights' posterior, by MacKay's approximation. It is
+    nearer to one half where the runs leave the border open."""
     numeric = np.setdiff1d(np.arange(attempts.x.shape[1]), categorical)
     labels = [(k, code) for k in categorical for code in np.unique(attempts.x[:, k])]
     # Ranks are even whatever the units, and beyond the runs they keep the verdict at the edge.
@@ -79,13 +82,16 @@ def failure_chance(attempts: Attempts, categorical: tuple[int, ...]) -> Callable
         features = basis(z, length) @ whitening
         for size in SIZES:
             std = np.append(np.full(len(whitening) - 1, size), np.hypot(size, 3))
-            evidence, weights = _fit(features, attempts, std)
-            options.append((evidence, length, whitening @ weights))
-    _, length, weights = max(options, key=lambda option: option[0])
+            evidence, weights, root = _fit(features, attempts, std)
+            options.append((evidence, length, whitening @ weights, whitening @ root))
+    _, length, weights, root = max(options, key=lambda option: option[0])
 
-    def chance(x: Array) -> Array:
-        parts = (x[rows] for rows in check.slabs(len(x), 8 * len(weights)))
-        odds = (basis(encoded(part) - middle, length) @ weights for part in parts)
-        return np.asarray(expit(np.concatenate([*odds, []])))
+    def chance(x: Array, cautious: bool) -> Array:
+        odds = np.empty(len(x))
+        for rows in check.slabs(len(x), 8 * len(weights)):
+            odds[rows] = (features := basis(encoded(x[rows]) - middle, length)) @ weights
+            if cautious:
+                odds[rows] /= np.sqrt(1 + np.pi / 8 * np.sum((features @ root) ** 2, axis=1))
+        return np.asarray(expit(odds))
 
     return chance

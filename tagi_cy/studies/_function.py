@@ -1,6 +1,7 @@
 """A plain function in a model's place, so that a study can be checked on the simulator itself."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any, final, override
 
 import numpy as np
@@ -33,15 +34,15 @@ class Exact(Model):
         """`steps` are zero for an input with no derivative, and differences keep to `support`."""
         super().__init__()
         self._function, self._labelled, self._steps = function, labelled, steps
-        self._support, self._latest = support, (np.empty(0), np.empty(0))
+        self._support = support
         y, names = self._called(probes)
-        self._columns = Columns(**vars(columns) | {"output_names": names, "flat": y.ndim == 1})
+        self._columns = replace(columns, output_names=names, flat=y.ndim == 1)
         y = y.reshape(len(y), -1)
         self._widths, worked = (probes.shape[1], y.shape[1]), np.isfinite(y).all(axis=1)
         if not worked.any():
             raise ValueError(f"The function gave NaN or infinity at all of {len(y):,} points.")
         self.fails, self._filler = not worked.all(), np.median(y[worked], axis=0)
-        self._latest = probes, y
+        self._latest: tuple[Array, Array] = probes, y
 
     def _called(self, x: Array) -> tuple[Array, tuple[str, ...] | None]:
         y = self._function(self._labelled(x.copy()))
@@ -62,13 +63,13 @@ class Exact(Model):
             self._latest = x.copy(), self._called(x)[0].reshape(len(x), self.n_outputs).copy()
         return self._latest[1]
 
-    def failure_chance(self, x: Array) -> Array:
+    def failure_chance(self, x: Array, cautious: bool) -> Array:
         return np.asarray(1.0 - np.isfinite(self._values(x)).all(axis=1))
 
     @property
     @override
     def n_inputs(self) -> int:
-        return self._widths[0]
+        return int(self._widths[0])
 
     @property
     @override

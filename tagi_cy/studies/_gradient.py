@@ -52,7 +52,7 @@ class Gradient(Result):
 
     @override
     def _summary(self) -> str:
-        return f"and {self.mean.size - MOST_SHOWN:,} more" * (self.mean.size > MOST_SHOWN)
+        return f"and {self.mean.size - MOST_SHOWN:,} more" if self.mean.size > MOST_SHOWN else ""
 
     def __repr__(self) -> str:
         return self._first_rows(MOST_SHOWN).text(*self._summary().splitlines(), *self.notes)

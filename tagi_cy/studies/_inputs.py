@@ -199,7 +199,8 @@ class Inputs:
     def weighted(self, u: Array, order: np.ndarray | None = None) -> tuple[Array, Array]:
         """The inputs (n, X) at independent standard normal points (n, X), and their log weights.
         With an `order`, each input depends on its own and the earlier ones' coordinates alone."""
-        restriction, root, logs = self._restriction, None, np.zeros(len(u))
+        restriction, root = self._restriction, None
+        logs: Array = np.zeros(len(u))
         if order is None and restriction:
             order = restriction.order
         if order is not None and self._factor is not None:
@@ -230,7 +231,7 @@ class Inputs:
         while np.sum(marks > ceiling) < n:
             u = points(size)
             x, logs = self.weighted(ndtri(u[:, :-1]))
-            ceiling, own = max(ceiling, logs.max()), logs - np.log(u[:, -1])
+            ceiling, own = max(ceiling, float(logs.max())), logs - np.log(u[:, -1])
             parts.append(x[own > ceiling])
             marks = np.append(marks, own[own > ceiling])
         return np.asarray(np.vstack(parts)[marks > ceiling][:n])
@@ -257,7 +258,7 @@ class Inputs:
     def typical(self) -> Array:
         """(X,): the medians, or under a restriction the likely point that is nearest to them."""
         if not self.restricted:
-            return self.weighted(np.zeros((1, len(self))))[0][0]
+            return np.asarray(self.weighted(np.zeros((1, len(self))))[0][0])
         x = self._design(256, "sobol", 0)
         moves = abs(x - np.median(x, axis=0)) / (x.std(axis=0) + 1e-300)
         return np.asarray(x[moves.sum(axis=1).argmin()])

@@ -161,7 +161,7 @@ class Likelihood:
         """v, and S² over it."""
         stds = self.stds
         if self.levels:
-            stds = np.where(self.owners < 0, stds, self.noise_stds(u)[:, self.owners])
+            stds = np.where(self.owners < 0, stds, self.noise_stds(u)[:, self.owners.astype(int)])
         left = 1 - np.sum(self.modes**2, axis=1) + NUGGET * bool(self.modes.size)
         own = stds**2 + variances.independent + left * variances.correlated + self.floor
         return own, variances.correlated / own
@@ -175,7 +175,9 @@ class Likelihood:
 
     @functools.cached_property
     def _products(self) -> Array:
-        return np.einsum("mk,ml->mkl", self.modes, self.modes).reshape(len(self.modes), -1)
+        return np.asarray(
+            np.einsum("mk,ml->mkl", self.modes, self.modes).reshape(len(self.modes), -1)
+        )
 
     def _scores(self, rows: Array, u: Array, variances: Variances | None) -> Array:
         """(n, 2): the log likelihood and χ²."""

@@ -139,7 +139,7 @@ class Marginal:
         if not self.discrete:
             return np.asarray(np.where(unit == 1, high, low + unit * (high - low)))
         places = np.floor(unit * self.count).clip(0, self.count - 1)
-        return low + places if self.values is None else self.values[places.astype(int)]
+        return np.asarray(low + places) if self.values is None else self.values[places.astype(int)]
 
     def place(self, value: Array) -> Array:
         """The inverse of `across`, in the middle of a discrete value's part."""

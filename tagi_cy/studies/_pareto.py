@@ -56,7 +56,7 @@ class Front(Result):
 
     @override
     def table(self) -> Table:
-        columns = {}
+        columns: dict[str, Any] = {}
         for name, values, std in zip(self.objectives, self.values.T, self.std.T, strict=True):
             columns |= {name: values, f"{name} std": std}
         columns |= dict(zip(self.names, np.asarray(self.x).T, strict=True))
@@ -73,7 +73,7 @@ def unbeaten(values: Array, slack: Array | float = 0) -> np.ndarray:
     for k in np.argsort(np.sum(values / (np.ptp(values, axis=0) + 1e-300), axis=1), kind="stable"):
         if not np.all(values[kept] <= values[k] + slack, axis=1).any():
             kept.append(k)
-    return np.array(kept, int)[np.argsort(values[kept, 0])]
+    return np.asarray(np.array(kept, int)[np.argsort(values[kept, 0])])
 
 
 def simplex_points(count: int, n: int, seed: int) -> Array:

@@ -74,7 +74,8 @@ class Inference(Result):
         for k, marginal in prior.categorical.items():
             labels = np.array(marginal.labels, object)[marginal.probabilities > 0]
             shares = np.mean(x[:, k, None] == marginal.codes, axis=0).tolist()
-            self.probabilities[self.names[k]] = dict(zip(labels, shares, strict=True))
+            if len(labels) > 1:
+                self.probabilities[self.names[k]] = dict(zip(labels, shares, strict=True))
             self._x[:, k] *= np.nan if any(isinstance(a, str) for a in labels) else 1
         moves = self._x - self._x[0]
         self.mean, self.cov = (
@@ -93,7 +94,7 @@ class Inference(Result):
         misfit = states[:, -1].mean() + np.sum(
             np.mean(u**2, axis=0)[: len(endless)] - 1, where=endless
         )
-        self.p_value = float(chdtrc(len(likelihood.target), max(misfit, 0)))
+        self.p_value = float(chdtrc(len(likelihood.target), max(float(misfit), 0.0)))
         self.reachable, self.unique = self.p_value > LEAST_P_VALUE, len(self.modes) == 1
         if not self.reachable:
             study.note(

@@ -218,7 +218,7 @@ def _by_points(
     if (error := study.worst(each := errors(averages))) > tolerance:
         study.note(
             f"The error is above {tolerance:g} of the std for {np.sum(each > tolerance):,} of the "
-            f"outputs, and {each.max():.1e} for {study.output_names[each.argmax()]}."
+            f"outputs, and {each.max():.1e} for {study.output_names[int(each.argmax())]}."
         )
     return centre + first, cov, BY_POINTS, error
 

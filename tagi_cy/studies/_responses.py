@@ -28,7 +28,7 @@ def read_objectives(objectives: Any, names: Sequence[str]) -> dict[int, float]:
     return goals
 
 
-def _read_limits(limits: Limits, names: Sequence[str]) -> list[tuple[int, float, float, bool]]:
+def read_limits(limits: Limits, names: Sequence[str]) -> list[tuple[int, float, float, bool]]:
     """Rows of the output, the sign, the limit, and whether it is one side of an equation."""
     rows = []
     if not isinstance(limits or {}, Mapping):
@@ -68,7 +68,7 @@ class Responses:
         """The scales are the spreads over the points x."""
         check.real_number(confidence, "confidence", least=0.5, below=1)
         rows = [(k, sign, 0.0, True) for k, sign in goals.items()]
-        table = np.array(rows + _read_limits(limits, study.output_names), float).reshape(-1, 4)
+        table = np.array(rows + read_limits(limits, study.output_names), float).reshape(-1, 4)
         wanted, places = np.unique(table[:, 0].astype(np.int64), return_inverse=True)
         self.study, outputs = study.focused(wanted)
         self.outputs, self.n_goals, self.signs = outputs[places], len(goals), table[:, 1]

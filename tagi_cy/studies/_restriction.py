@@ -107,7 +107,7 @@ class Restriction:
         self.support = np.transpose([marginal.support for marginal in marginals])
         self.ranges = np.array([np.ptp(marginal.ends) for marginal in marginals])
         self.used = linear.matrix.any(axis=0)
-        for k in np.flatnonzero(self.used):
+        for k in np.flatnonzero(self.used).tolist():
             if (values := marginals[k].values) is not None and np.any(np.diff(values) < 0):
                 raise ValueError(f"To constrain input {k}, list its numbers in ascending order.")
         # In units of each range, and from the middle, since the solver's tolerances are absolute.

@@ -61,7 +61,7 @@ class Result(ABC):
 
     def scalar_facts(self) -> dict[str, Any]:
         """The facts that are one number or word, with the ends of an interval apart."""
-        facts = {}
+        facts: dict[str, Any] = {}
         for name in (*self._facts, "failing"):
             if isinstance(value := getattr(self, name), tuple):
                 facts |= {f"{name} from": value[0], f"{name} to": value[1]}

@@ -75,7 +75,7 @@ class Robust:
         self.scatter = scatter.coded_for(
             {
                 j: categories[k]
-                for j, k in enumerate(self.places)
+                for j, k in enumerate(self.places.tolist())
                 if k in categories and not self.designed[k]
             },
             own or (),
@@ -129,9 +129,11 @@ class Robust:
         y = responses.mean(x + self.points(COARSE).moves)
         nearness = (y.mean(axis=0) / (y.std(axis=0) + 1e-300))[columns]
         chosen = np.arange(y.shape[1])[columns][np.argsort(-nearness)[:MOST_MODES]]
-        return np.vstack(
-            [self._centres(lambda z, k=k: responses.mean(z)[:, k], x, level) for k in chosen]
-        )  # type: ignore[misc]
+
+        def column(k: int) -> Callable[[Array], Array]:
+            return lambda z: responses.mean(z)[:, k]
+
+        return np.concatenate([self._centres(column(k), x, level) for k in chosen.tolist()])
 
     def _column(
         self, responses: Responses, columns: slice, points: Points, level: float | None, near: Array

@@ -1,6 +1,7 @@
 """Averages over scrambled Sobol' points, refined until they are good enough."""
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -33,7 +34,7 @@ class _Term:
         self.engines = [sobol_engine(width, [*seed, k]) for k in range(REPLICATES)]
 
     def grow(self, more: int, parts: Indices, block: int, tick: Callable[[int], None]) -> None:
-        size, totals = min(more, 1 << max(block, 1).bit_length() - 1), []
+        size, totals = min(more, 1 << max(block, 1).bit_length() - 1), list[Any]()
         for engine in self.engines:
             totals.append(
                 sum(self.sums(unit_points(engine, size), parts) for _ in range(more // size))

@@ -166,7 +166,7 @@ class Search:
 
     def starts(self, x: Array, merits: Array, count: int) -> list[Array]:
         """The best of the points that lie apart."""
-        unit, merits, chosen = self.space.to_unit(x), merits.copy(), []
+        unit, merits, chosen = self.space.to_unit(x), merits.copy(), list[Array]()
         while len(chosen) < count and merits.min() < np.inf:
             chosen.append(x[k := merits.argmin()])
             merits[np.max(abs(unit - unit[k]), axis=1) < APART] = np.inf

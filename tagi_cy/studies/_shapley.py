@@ -72,15 +72,27 @@ class Effects(Shares):
 
         def exactly(subsets: np.ndarray, weights: Array) -> Array:
             assert closed is not None
-            return weights @ closed.explained(subsets[:, self._owners])
+            return np.asarray(weights @ closed.explained(subsets[:, self._owners]))
+
+        control = None
+        if inputs.independent and not closed:
+            pilot = self._sums(study.mean, unit_points(sobol_engine(self._width, seed), 32))
+            control = self._control_for(study.mean, inputs, abs(self._normalised(pilot)))
+        known = control.effects(self._owners) if control else np.zeros(1)
 
         def sums(u: Array, _: object) -> Array:
-            found = len(u) * exactly(*_along(u[:, :count])) if closed else self._sums(study.mean, u)
+            if closed:
+                return len(u) * exactly(*_along(u[:, :count]))[None]
+            found = self._sums(study.mean, u)
+            if control:
+                keys, a, b = np.split(u, [count, count + width], axis=1)
+                found += len(u) * known - self._chains(control, keys, a, b, control.points)
             return found[None]
 
         def errors(averages: Array) -> Array:
             return error_of(self._normalised(averages[:, 0]))
 
+        self._errors: Array
         if self.method == CLOSED_FORM:
             parts, self._errors = exactly(*_every_subset(count)), np.zeros(1)
         else:
@@ -112,7 +124,7 @@ class Effects(Shares):
 
         keys, a, b = np.split(u, [len(self.names), len(self.names) + len(self._inputs)], axis=1)
         if not self._inputs.restricted:
-            return self._chains(centred, keys, ndtri(a), ndtri(b))
+            return self._chains(centred, keys, a, b, self._inputs.from_unit)
         count = len(self.names)
         subsets, weights = _every_subset(count) if count <= MOST_NESTED else _along(keys[:1])
         inner = unit_points(sobol_engine(a.shape[1], self._seed), INNER // 2)
@@ -121,21 +133,22 @@ class Effects(Shares):
         left = [self._left(centred, known[self._owners], ndtri(a), points) for known in subsets]
         return np.asarray(-len(u) * weights @ left)
 
-    def _chains(self, function: Rows, keys: Array, a: Array, b: Array) -> Array:
-        """Each point has an order of its own, along which its normal coordinates turn from b to a.
-        Half the squared distance of f from its last value is the variance still unexplained."""
+    def _chains(self, function: Rows, keys: Array, a: Array, b: Array, points: Rows) -> Array:
+        """Each point has an order of its own, along which its coordinates turn from b to a. Half
+        the squared distance of f from its last value is the variance still unexplained. `points`
+        gives what f takes at the levels of independent inputs."""
         inputs, (n, count) = self._inputs, keys.shape
         ranks = np.argsort(np.argsort(keys))
         known = ranks[:, self._owners] < np.arange(count + 1)[:, None, None]
         if inputs.independent:
-            x = np.where(known, inputs.at_scores(a), inputs.at_scores(b))
+            x = np.where(known, points(a), points(b))
         else:
             (shift, cov), order = inputs.copula(), np.argsort(ranks[:, self._owners], kind="stable")
             root = np.linalg.cholesky(cov[order[..., None], order[:, None]] + jitter(len(cov)))
             back, rows = np.argsort(order), np.arange(n)[:, None, None]
             root = root[rows, back[:, None], back[..., None]]
             x = inputs.at_scores(
-                shift + (np.where(known, a, b).swapaxes(0, 1) @ root).swapaxes(0, 1)
+                shift + (np.where(known, ndtri(a), ndtri(b)).swapaxes(0, 1) @ root).swapaxes(0, 1)
             )
         y = function(x.reshape(-1, len(inputs))).reshape(count + 1, n, -1)
         gains = -np.diff((y - y[-1]) ** 2, axis=0) / 2

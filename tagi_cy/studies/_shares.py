@@ -5,13 +5,20 @@ from typing import Any
 
 import numpy as np
 
+from tagi_cy._utils.points import sobol_engine, unit_points
 from tagi_cy._utils.types import Array
-from tagi_cy.studies._checks import Study, position
+from tagi_cy.studies import _chaos, _waves
+from tagi_cy.studies._chaos import Chaos
+from tagi_cy.studies._checks import MOST_OUTPUTS, Study, position
+from tagi_cy.studies._inputs import Inputs
 from tagi_cy.studies._result import Result, Table
+from tagi_cy.studies._sampling import REPLICATES
+from tagi_cy.studies._waves import Waves
 
 MOST_EVALUATIONS = 2**24
 DRAWS = 16
 type Groups = Mapping[str, Sequence[int | str]] | Sequence[Sequence[int | str]] | None
+type Control = Chaos | Waves
 type Rows = Callable[[Array], Array]
 
 
@@ -54,6 +61,22 @@ class Shares(Result):
         varies = total > (1e-12 * self._centre) ** 2 + 1e-300
         return np.asarray(np.where(varies, parts / np.where(varies, total, 1), 0))
 
+    def _control_for(self, mean: Rows, inputs: Inputs, importance: Array) -> Control | None:
+        """A polynomial if one fits, and otherwise a network of sines. `importance` is (G, Y)."""
+        if not inputs.independent or (n_outputs := len(self._centre)) > 8 * MOST_OUTPUTS:
+            return None
+
+        def runs(count: int) -> tuple[Array, Array]:
+            u = unit_points(sobol_engine(len(inputs), [self._seed, REPLICATES]), count)
+            return u, mean(inputs.from_unit(u)) - self._centre
+
+        if (chaos := Chaos(*runs(_chaos.POINTS), importance[self._owners].max(axis=1))).fits:
+            return chaos
+        if len(inputs) > _waves.MOST_INPUTS or n_outputs > _waves.MOST_OUTPUTS:
+            return None
+        waves = Waves(inputs, *runs(_waves.POINTS), self._study.model.n_threads)
+        return waves if waves.fits else None
+
     def _by_output(self, array: Array) -> Any:
         return self._study.shaped(np.moveaxis(array, -1, 0))
 
@@ -61,7 +84,8 @@ class Shares(Result):
         self, shares: Array, errors: Array, estimate: Callable[[Callable[[Array], Any]], Array]
     ) -> Array:
         """(2, ...). The model's part is the draws' shares less the mean's, at the same points."""
-        model, epistemic = self._study.model, np.zeros(1)
+        model = self._study.model
+        epistemic: Array = np.zeros(1)
         if not self._study.is_exact:
             centre = estimate(model.predict_mean)
             others = np.array([estimate(model.draw(self._seed + k)) for k in range(DRAWS)])
@@ -71,7 +95,7 @@ class Shares(Result):
 
     def _table(self, kinds: Mapping[str, tuple[str, str]]) -> Table:
         """`kinds` has, by title, the names of the attribute and of its interval."""
-        outputs, columns = self._study.output_names, {}
+        outputs, columns = self._study.output_names, dict[str, Any]()
         if self._study.is_field:
             whole = {
                 title: getattr(self, f"aggregated_{name}") for title, (name, _) in kinds.items()

@@ -20,16 +20,13 @@ from tagi_cy._utils import validation as check
 from tagi_cy._utils.points import sobol_engine, unit_points
 from tagi_cy._utils.types import Array
 from tagi_cy._utils.types import Indices as Places
-from tagi_cy.studies import _chaos, _waves
-from tagi_cy.studies._chaos import Chaos
-from tagi_cy.studies._checks import MOST_OUTPUTS, Study
+from tagi_cy.studies._checks import Study
 from tagi_cy.studies._closed_form import ClosedForm
 from tagi_cy.studies._function import Function
 from tagi_cy.studies._inputs import Inputs
 from tagi_cy.studies._result import Table
-from tagi_cy.studies._sampling import REPLICATES, error_of, refine
-from tagi_cy.studies._shares import MOST_EVALUATIONS, Groups, Rows, Shares
-from tagi_cy.studies._waves import Waves
+from tagi_cy.studies._sampling import error_of, refine
+from tagi_cy.studies._shares import MOST_EVALUATIONS, Control, Groups, Rows, Shares
 
 MOST_INPUTS = 10_600  # half the coordinates that Sobol' points have
 MOST_GAP = 0.005  # of the variance, between a model and its control variate
@@ -115,7 +112,7 @@ class Indices(Shares):
         names, owners = self._study.input_names, self._owners
         if self._inputs.independent:
             return
-        for i, j in np.argwhere(self._inputs.linked() & (owners != owners[:, None])):
+        for i, j in np.argwhere(self._inputs.linked() & (owners != owners[:, None])).tolist():
             raise ValueError(
                 f"Sobol' indices need independent inputs, but {names[i]} and {names[j]} are "
                 "correlated or share a constraint. Put them in one of the groups, or use shapley."
@@ -182,24 +179,11 @@ class Indices(Shares):
             )
         return averages if parts > 1 else averages[:, 0]
 
-    def _fitted_control(self) -> Chaos | Waves | None:
-        """A polynomial if one fits, and otherwise a network of sines."""
-        inputs, mean, n_outputs = self._inputs, self._held(self._study.mean), len(self._centre)
-        if not inputs.independent or n_outputs > 8 * MOST_OUTPUTS:
-            return None
-
-        def runs(count: int) -> tuple[Array, Array]:
-            u = unit_points(sobol_engine(len(inputs), [self._seed, REPLICATES]), count)
-            return u, mean(inputs.from_unit(u)) - self._centre
-
-        points = self._pair(unit_points(sobol_engine(2 * len(inputs), self._seed), 16))
-        pilot = self._indices(_pick_and_freeze(mean, points, self._members))
-        if (chaos := Chaos(*runs(_chaos.POINTS), pilot[self._owners, 1].max(axis=1))).fits:
-            return chaos
-        if len(inputs) > _waves.MOST_INPUTS or n_outputs > _waves.MOST_OUTPUTS:
-            return None
-        waves = Waves(inputs, *runs(_waves.POINTS), self._study.model.n_threads)
-        return waves if waves.fits else None
+    def _fitted_control(self) -> Control | None:
+        mean = self._held(self._study.mean)
+        points = self._pair(unit_points(sobol_engine(2 * len(self._inputs), self._seed), 16))
+        totals = self._indices(_pick_and_freeze(mean, points, self._members))[:, 1]
+        return self._control_for(mean, self._inputs, totals)
 
     def _sample(self) -> None:
         control = self._control = self._fitted_control()

@@ -40,15 +40,37 @@ def _read_costs(costs: Mapping[int, float] | Sequence[float], levels: Sequence[i
     return np.array(values) / values[-1]
 
 
-def _read_goals(study: Study, goal: Any, output: int | str | None) -> dict[int, float]:
-    names = study.output_names
+class Exhausted(ValueError):
+    def __init__(self, left: int, wanted: int) -> None:
+        super().__init__(
+            f"The inputs have only {left:,} likely combinations that have not been run, "
+            f"not {wanted:,}."
+        )
+        self.left = left
+
+
+def checked_goal(goal: Any, threshold: float | None) -> Any:
+    goal = goal or ("error" if threshold is None else "threshold")
+    if not isinstance(goal, Mapping):
+        check.one_of(goal, "goal, unless it is a dict of objectives,", GOALS)
+    if (goal == "threshold") != (threshold is not None):
+        raise ValueError('Pass a threshold if, and only if, the goal is "threshold".')
+    if threshold is not None:
+        finite_threshold(threshold)
+    return goal
+
+
+def read_goals(
+    names: Sequence[str], is_field: bool, goal: Any, output: int | str | None
+) -> dict[int, float]:
+    """By output, 1 or -1."""
     if isinstance(goal, Mapping):
         if output is not None:
             raise ValueError("The goal names the outputs of a front, so leave out output.")
         return read_objectives(goal, names)
     if goal != "error" or output is not None:
         return {position(output, names, "output"): -1.0 if goal == "maximum" else 1.0}
-    count = FIELD_OUTPUTS if study.is_field else len(names)
+    count = FIELD_OUTPUTS if is_field else len(names)
     return dict.fromkeys(np.linspace(0, len(names) - 1, count).round().astype(int).tolist(), 1.0)
 
 
@@ -117,17 +139,14 @@ class _Planner:
         responses, count = self.responses, self.responses.n_goals
         var = self.study.model.variance_by_fidelity(x)[:, responses.outputs[:count]]
         totals = np.maximum.accumulate(np.einsum("nyk,y->kn", var, responses.scales[:count] ** -2))
-        return np.diff(totals + 1e-300, axis=0, prepend=0) / (totals[-1] + 1e-300)
+        return np.asarray(np.diff(totals + 1e-300, axis=0, prepend=0) / (totals[-1] + 1e-300))
 
     def _shortlist(self, x: Array, worth: Acquisition, least: int, n: int) -> tuple[Array, Array]:
         """The better candidates and their penalties, since draws are costly."""
         penalties = self.penalties(x := np.unique(x, axis=0))
         if (count := np.sum(penalties > -np.inf)) < least:
-            raise ValueError(
-                f"The inputs have only {count:,} likely combinations that have not been run, "
-                f"not {least:,}."
-            )
-        most = 1 if n == 1 else max(256 if self.study.is_field else 4096 // worth.work, 8 * n)
+            raise Exhausted(int(count), least)
+        most = 1 if n == 1 else max(256 if self.study.is_field else 512, 8 * n)
         kept = np.argsort(-worth(self.beliefs(x)) - penalties, kind="stable")[: min(most, count)]
         return x[kept], penalties[kept]
 
@@ -240,12 +259,7 @@ def suggest(
     fidelity : ndarray
         (n,), only if `costs` is given.
     """
-    goal = goal or ("error" if threshold is None else "threshold")
-    if not isinstance(goal, Mapping):
-        check.one_of(goal, "goal, unless it is a dict of objectives,", GOALS)
-    if (goal == "threshold") != (threshold is not None):
-        raise ValueError('Pass a threshold if, and only if, the goal is "threshold".')
-    n = check.whole_number(n, "n", most=MOST_RUNS)
+    goal, n = checked_goal(goal, threshold), check.whole_number(n, "n", most=MOST_RUNS)
     with Study.running("Next runs", model, inputs, progress, judge=False) as (study, inputs):
         model, space = study.model, Space(inputs)
         prices = np.ones(1) if costs is None else _read_costs(costs, model.fidelities)
@@ -262,7 +276,8 @@ def suggest(
             tried = attempts.x[attempts.failed] if attempts else tried[:0]
         count, improves = max(1024, 1 << (4 * n).bit_length()), goal not in ("error", "threshold")
         x = space.spread(count, seed) if improves else inputs.sample(4 * count, "sobol", seed=seed)
-        responses = Responses(study, _read_goals(study, goal, output), constraints, 0.5, x[:128])
+        goals = read_goals(study.output_names, study.is_field, goal, output)
+        responses = Responses(study, goals, constraints, 0.5, x[:128])
         worth: Acquisition
         if improves:
             beliefs, worth, best = _improvement(responses, space, runs, x, seed)
@@ -272,7 +287,7 @@ def suggest(
             planner = _Planner(responses, space, OfModel(responses, space, seed), tried, seed)
             worth = Error(responses.n_goals)
         if threshold is not None:
-            level = (finite_threshold(threshold) - responses.origins[0]) / responses.scales[0]
+            level = (threshold - responses.origins[0]) / responses.scales[0]
             x = np.vstack([planner.near_threshold(inputs, level), x[: 4 * n + 64]])
             worth = Threshold(level)
         x, levels = planner.choose(x, worth, waiting, prices, n)

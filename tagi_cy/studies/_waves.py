@@ -5,6 +5,8 @@ of terms c exp(i w·x), and for independent inputs the mean of each is a product
 partial variances are known, for any marginals.
 """
 
+from typing import Any
+
 import numpy as np
 
 from tagi_cy._utils import validation as check
@@ -46,8 +48,9 @@ class Waves:
     def __call__(self, x: Array) -> Array:
         return np.asarray(self.network.predict_mean(x) * self.scale)
 
-    def _explained(self, subsets: np.ndarray) -> Array:
-        """(subsets, Y): Var E[g | those inputs], from two points that share them."""
+    def _pairs_of_terms(self) -> tuple[Any, Any, Any]:
+        """For each pair of terms at two points: each input's log factor (X, pairs) if the points
+        share it, and if they do not; and the coefficients (pairs, Y)."""
         first, _, last = self.network.layers
         halves = last.weight_mean * np.exp(1j * first.bias_mean.astype(float)) / 2j
         sizes = np.hstack([halves, halves.conj()]) * self.scale[:, None]
@@ -62,6 +65,11 @@ class Waves:
             )
         )
         products = (sizes[..., None] * sizes[:, None].conj()).reshape(len(sizes), -1).T
+        return shared, apart, products
+
+    def _explained(self, subsets: np.ndarray) -> Array:
+        """(subsets, Y): Var E[g | those inputs], from two points that share them."""
+        shared, apart, products = self._pairs_of_terms()
         parts = (subsets[rows] for rows in check.slabs(len(subsets), len(products)))
         squares = [np.exp(part @ shared + ~part @ apart) @ products for part in parts]
         return np.asarray((np.vstack(squares) - np.exp(apart.sum(axis=0)) @ products).real)
@@ -79,3 +87,15 @@ class Waves:
         both = self._explained((members[:, None] | members).reshape(count**2, -1))
         first = both[:: count + 1]
         return np.asarray(both.reshape(count, count, -1) - first - first[:, None])
+
+    def effects(self, owners: np.ndarray) -> Array:
+        """(G, Y): the Shapley effects. Each is the group's gain when every other is shared with
+        the probability t, integrated over t (Owen); that polynomial takes Gauss's rule."""
+        *logs, products = self._pairs_of_terms()
+        shared, apart = (np.exp((owners == np.arange(owners.max() + 1)[:, None]) @ a) for a in logs)
+        nodes, weights = np.polynomial.legendre.leggauss(len(shared) // 2 + 1)
+        total = np.zeros(shared.shape, complex)
+        for node, weight in zip(nodes.tolist(), weights.tolist(), strict=True):
+            factors = np.log(apart + (node + 1) / 2 * (shared - apart) + 1e-300)
+            total += weight / 2 * np.exp(factors.sum(axis=0) - factors)
+        return np.asarray(((total * (shared - apart)) @ products).real)

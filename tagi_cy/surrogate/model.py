@@ -282,7 +282,7 @@ class Surrogate(SavedModel):
         """
         fitted, known = self._fitted, widened(self._columns, x, self.n_inputs)
         runs = self._read((x, y, noise_std, skip_failed), known, True)
-        runs = remembered(runs, known, fitted.runs and fitted.runs.x)
+        runs = remembered(runs, known, None if fitted.runs is None else fitted.runs.x)
         if runs.n_total == 0:
             scores, n_given = fitted.cross_validation, fitted.n_given + len(runs.x)
             scores = scores.at_rows(scores.predicted.rows, n_given) if scores.predicted else scores
@@ -357,7 +357,9 @@ class Surrogate(SavedModel):
             return None
         bad = np.isin(runs.numbers, self.cross_validation.outliers)[:, None]
         are_all = runs.gradients is None and self._fitted.lower is None
-        return KeptRuns(runs.x.copy(), np.where(bad, np.nan, runs.y), runs.noise_std, are_all)
+        return KeptRuns(
+            runs.x.copy(), np.where(bad, np.nan, runs.y), runs.noise_std, runs.numbers, are_all
+        )
 
     def expected_q2(self) -> Array:
         return np.asarray(np.atleast_1d(self.cross_validation.q2))

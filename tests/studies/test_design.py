@@ -126,6 +126,7 @@ def test_fronts_of_three_objectives_and_of_categories():
     assert not np.all(others[:, None] < 0.999 * front.values, axis=2).any()
 
 
+@pytest.mark.slow
 def test_a_search_never_repeats_a_run():
     def f(x):
         return -((x[:, 0] - 1.5) ** 2) - x[:, 1]

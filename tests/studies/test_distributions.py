@@ -49,6 +49,7 @@ def test_overlapping_constraints_agree_with_plain_rejection(seed):
     np.testing.assert_allclose(x.std(axis=0), z.std(axis=0), rtol=0.05)
 
 
+@pytest.mark.slow
 def test_rare_events_under_a_constraint():
     result = tg.exceedance(lambda x: x[:, 1], blend(4), 0.99)
     assert result.probability == pytest.approx(0.01**3, rel=0.15)
@@ -101,6 +102,7 @@ def test_a_design_is_matched_to_the_models_columns_by_name():
         first = rows[0] if isinstance(rows, tuple) else rows
         np.testing.assert_allclose(net.predict_mean(design[rows]), expected[first], 1e-12)
     np.testing.assert_array_equal(net.predict_mean(design[:, [1, 2, 0]]), expected)
+    np.testing.assert_allclose([net.predict_mean(row[None])[0] for row in design], expected, 1e-12)
     assert type(design[:, 0]) is type(2 * design) is type(design.sum(axis=1)) is np.ndarray
     with pytest.raises(ValueError, match="lacks the column 'c'"):
         net.predict(tg.Inputs({"a": 0, "b": 0, "d": 0}).sample(2))

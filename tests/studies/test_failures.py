@@ -25,6 +25,7 @@ def model():
     return tg.Surrogate().fit(x := SQUARE.sample(80), runaway(x), skip_failed=True)
 
 
+@pytest.mark.slow
 def test_results_are_for_where_it_works(model):
     y = runaway(SQUARE.sample(2**16, "sobol"))
     for each, within in (model, 0.04), (runaway, 0.003):
@@ -50,6 +51,7 @@ def test_every_study_reports_the_share(model):
 
 
 @pytest.mark.parametrize("goal", ["error", "maximum"])
+@pytest.mark.slow
 def test_suggestions_steer_clear(model, goal):
     model, failed = pickle.loads(pickle.dumps(model)), []
     for _ in range(4):

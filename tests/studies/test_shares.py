@@ -6,7 +6,7 @@ import json
 import numpy as np
 import pytest
 from matplotlib.figure import Figure
-from scipy import stats
+from scipy import special, stats
 from scipy.optimize import LinearConstraint
 from support import dense, random_covariance
 
@@ -95,6 +95,7 @@ def test_inputs_may_depend_on_each_other_within_a_group():
     np.testing.assert_allclose(result.first, np.array([3, 1, 3]) / 7, atol=0.015)
 
 
+@pytest.mark.slow
 def test_a_function_of_one_direction_among_many_inputs():
     """No polynomial follows it, so a network of sines is the control variate."""
     w = np.random.default_rng(0).uniform(0.1, 0.7, 12)
@@ -115,3 +116,9 @@ def test_a_function_of_one_direction_among_many_inputs():
     np.testing.assert_allclose(result.total, 1 - explained(~each) / whole, atol=0.003)
     pair = explained(each[3] | each[5]) - explained(each[3]) - explained(each[5])
     assert result.second[3, 5] == pytest.approx(pair / whole, abs=0.003)
+    subsets = (np.arange(2**12)[:, None] >> np.arange(12)) % 2 > 0
+    orders = 12 * special.comb(11, subsets.sum(axis=1) - subsets.T)
+    effects = tg.shapley(lambda x: np.cos(2 * x @ w), inputs).effects
+    np.testing.assert_allclose(
+        effects, (2 * subsets.T - 1) / orders @ explained(subsets) / whole, atol=0.005
+    )
