@@ -11,6 +11,7 @@ from tagi_cy._results import Moments, Prediction
 from tagi_cy._runtime.config import show_config
 from tagi_cy._storage import load
 from tagi_cy._version import __version__
+from tagi_cy.campaign import Campaign, Command, run
 from tagi_cy.export import export_c
 from tagi_cy.interop import from_onnx, from_pytagi, from_sklearn, from_torch
 from tagi_cy.layers import (
@@ -63,8 +64,10 @@ __all__ = [
     "AvgPool2d",
     "BatchNorm",
     "BayesByBackprop",
+    "Campaign",
     "Categorical",
     "Classifier",
+    "Command",
     "Conv2d",
     "Effects",
     "Empirical",
@@ -116,6 +119,7 @@ __all__ = [
     "minimize",
     "pareto",
     "propagate",
+    "run",
     "shapley",
     "show_config",
     "sobol",

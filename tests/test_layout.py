@@ -11,6 +11,8 @@ SOURCE = Path(__file__).parents[1] / "tagi_cy"
 LEVELS = [
     "cli demo",
     "__init__",
+    "campaign",
+    "_report",
     "plot sklearn",
     "_storage export interop embed",
     "studies testbed _comparison",
@@ -31,7 +33,9 @@ LEVELS = [
 DEPTHS = {part: depth for depth, line in enumerate(LEVELS) for part in line.split()}
 FILES = [path for path in SOURCE.rglob("*") if path.suffix in (".py", ".pyx", ".pxd", ".pxi")]
 IMPORT = re.compile(
-    r"^\s*(?:from tagi_cy\.?([\w.]*) c?import (\([^)]*\)|.*)|c?import tagi_cy\.?([\w.]*))", re.M
+    r"^\s*(?:lazy )?(?:from tagi_cy\.?([\w.]*) c?import (\([^)]*\)|.*)"
+    r"|c?import tagi_cy\.?([\w.]*))",
+    re.M,
 )
 
 

@@ -5,17 +5,15 @@ import io
 import json
 import math
 import os
-import secrets
-import shutil
 import zipfile
 from collections.abc import Iterator
-from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 from numpy.lib import format as npy
 from numpy.typing import NDArray
 
+from tagi_cy._io.files import replacing
 from tagi_cy._io.migrations import FORMAT_VERSION, NewerFormatError, migrate, require_readable
 from tagi_cy._utils.types import State
 from tagi_cy._version import __version__
@@ -41,23 +39,8 @@ def _write(file: IO[bytes], kind: str, state: State) -> None:
 
 
 def write_archive(path: str | os.PathLike[str], kind: str, state: State) -> None:
-    """Write beside the target and rename, so that a failure leaves the old file whole."""
-    target = Path(path).resolve()
-    if not target.parent.is_dir():
-        raise FileNotFoundError(f"Cannot save to {path}: there is no folder {target.parent}.")
-    if target.exists() and not target.is_file():
-        raise OSError(f"Cannot save to {path}: it exists and is not a file.")
-    draft = target.with_name(f".tagi-{secrets.token_hex(8)}.part")
-    try:
-        with draft.open("xb") as file:
-            if target.exists():
-                shutil.copymode(target, draft)
-            _write(file, kind, state)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(target)
-    finally:
-        draft.unlink(missing_ok=True)
+    with replacing(path) as file:
+        _write(file, kind, state)
 
 
 class _Members:

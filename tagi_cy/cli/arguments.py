@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from tagi_cy._version import __version__
-from tagi_cy.cli import commands, demos, studies
+from tagi_cy.cli import campaigns, commands, demos, studies
 from tagi_cy.cli.output import say
 from tagi_cy.studies._minimize import CONFIDENCE
 from tagi_cy.studies._suggest import GOALS
@@ -30,8 +30,8 @@ def _table_options(command: argparse.ArgumentParser) -> None:
     )
     group.add_argument(
         "--encoding",
-        default="utf-8-sig",
-        help="of a text file, such as cp1252 or utf-16 (default: UTF-8)",
+        default="utf-8",
+        help="of a text file with no byte-order mark, such as cp1252 (default: UTF-8)",
     )
 
 
@@ -80,7 +80,9 @@ def _add_studies(add_command: Callable[..., argparse.ArgumentParser]) -> None:
     for run in studies.sobol, studies.shapley:
         add(run, "text").add_argument(
             "--group",
-            **NAMES | {"action": "append"},
+            nargs="+",
+            action="append",
+            metavar="NAME",
             default=[],
             help="inputs that count as one; may be repeated",
         )
@@ -150,8 +152,25 @@ def build_parser() -> Parser:
             command.add_argument("--seed", type=int, default=0)
         return command
 
+    command = add(campaigns.design, model=False)
+    command.add_argument("inputs", type=Path, help="a TOML file of the inputs' distributions")
+    command.add_argument("-n", type=int, required=True, help="the number of runs")
+    command.add_argument("--method", choices=["lhs", "sobol", "random"], default="lhs")
+    command.add_argument("--format", choices=["csv", "json"], default="csv")
+    command.add_argument("--seed", type=int, default=0)
+
+    command = add(campaigns.run, model=False)
+    command.add_argument(
+        "study", type=Path, help="a TOML file of the inputs, the simulator and the goal"
+    )
+    command.add_argument(
+        "--skip-failed", action="store_true", help="take incomplete runs as failed"
+    )
+    _table_options(command)
+
     command = add(commands.fit, model=False)
-    command.add_argument("table", type=Path, help="CSV, aligned text or xlsx, with a header")
+    command.add_argument("table", type=Path, help="CSV, aligned text, xlsx or Parquet")
+    command.add_argument("--outputs", type=Path, metavar="TABLE", help="more columns of its rows")
     command.add_argument(
         "--target", required=True, help="the output columns; * stands for any text", **NAMES
     )
@@ -197,6 +216,7 @@ def build_parser() -> Parser:
     command.add_argument(
         "--test", type=Path, metavar="TABLE", help="runs that the model has not seen"
     )
+    command.add_argument("--skip-failed", action="store_true", help="leave out incomplete runs")
     _table_options(command)
 
     command = add(demos.demo, model=False)
@@ -224,6 +244,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 141
     except (ImportError, OSError, ValueError, TypeError, ArithmeticError, MemoryError) as error:
         say(" ".join(str(error).splitlines()))
+        return 1
+    except RuntimeError as error:  # a campaign's, which quotes a log
+        say(str(error))
         return 1
     except KeyboardInterrupt:
         return 130

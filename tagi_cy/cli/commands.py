@@ -5,10 +5,11 @@ from argparse import Namespace
 import numpy as np
 
 import tagi_cy as tg
-from tagi_cy.cli.numbers import is_label
+from tagi_cy._io.files import write_text
+from tagi_cy._report import MARK, page
+from tagi_cy.cli.labels import is_label
 from tagi_cy.cli.output import require_replaceable, say, write_csv
 from tagi_cy.cli.reading import end_of, inputs_of, load, rows_of, study_of, table_with
-from tagi_cy.cli.report import MARK, page
 from tagi_cy.cli.runs import read_fit_table
 from tagi_cy.cli.tables import find
 from tagi_cy.studies._checks import Study
@@ -22,7 +23,9 @@ def fit(options: Namespace) -> None:
     for note in table.notes:
         say(note)
     shown = ", ".join(names[:20]) + ", ..." * (len(names) > 20)
-    say(f"Fitting {len(runs.x):,} runs of {len(names):,} inputs: {shown}.")
+    complete = np.isfinite(runs.y).all(axis=1) & runs.x.notna().all(axis=1)
+    complete &= np.isfinite(runs.x.select_dtypes(float)).all(axis=1)
+    say(f"Fitting {complete.sum():,} runs of {len(names):,} inputs: {shown}.")
     bounds = {
         find(name, list(runs.y.columns), "--target"): (
             end_of(low, "--bounds"),
@@ -82,10 +85,18 @@ def report(options: Namespace) -> None:
         table, columns = table_with(
             options, options.test, [*study.input_names, *study.output_names]
         )
-        x, y = np.hsplit(rows_of(options, table, columns, study.model), [len(study.input_names)])
+        advice = None if options.skip_failed else " Pass --skip-failed to leave out such runs."
+        cells = rows_of(options, table, columns, study.model, None, advice)
+        cells = cells[
+            [all(a is not None and a == a not in (np.inf, -np.inf) for a in row) for row in cells]
+        ]
+        if len(cells) == 0:
+            raise ValueError(f"{options.test} has no complete run.")
+        say(f"Testing on {len(cells):,} of {len(table.cells):,} runs.")
+        x, y = np.hsplit(cells, [len(study.input_names)])
         test = study.model._columns.rows(x, "x", x.shape[1]), y.astype(float)
     source = options.inputs.name if options.inputs else "uniform over the training data's range"
-    options.output.write_text(
-        page(options.model.name, study.model, inputs, source, test, options.seed), "utf-8"
+    write_text(
+        options.output, page(options.model.name, study.model, inputs, source, test, options.seed)
     )
     say(f"Wrote {options.output}.")

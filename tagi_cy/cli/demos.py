@@ -1,10 +1,44 @@
-"""The two demonstrations."""
+"""The demonstrations."""
 
+import json
+import sys
 from argparse import Namespace
+from collections.abc import Sequence
+from pathlib import Path
 
 import numpy as np
 
-from tagi_cy.demo import borehole, experiment, figures
+from tagi_cy._io.files import replacing, write_text
+from tagi_cy.demo import borehole, experiment, figures, switch
+
+STUDY = """budget = 40
+goal = "error"
+
+[inputs]
+voltage = { distribution = "uniform", low = 10, high = 60 }
+gap = { distribution = "uniform", low = 1.5, high = 2.5 }
+tension = { distribution = "lognormal", mean = 1, std = 0.1 }
+
+[simulator]
+command = [%s, "switch.py"]
+templates = ["switch.in.tmpl"]
+outputs = { sag = 'sag = (\\S+)' }
+timeout = 60
+"""
+
+
+def _write(files: dict[Path, str]) -> None:
+    for path, text in files.items():
+        if path.exists() and path.read_text("utf-8", "replace") != text:
+            raise FileExistsError(f"{path} is not the demo's own. Choose another folder with -o.")
+    for path, text in files.items():
+        write_text(path, text)
+
+
+def _perform(options: Namespace, command: Sequence[object]) -> None:
+    print("\n$ tagi-cy", *command, flush=True)
+    step = options.parser.parse_args(map(str, command))
+    step.run(step)
 
 
 def _borehole(options: Namespace) -> None:
@@ -16,11 +50,7 @@ def _borehole(options: Namespace) -> None:
         test: borehole.table(200, seed=1),
         inputs: borehole.INPUTS,
     }
-    for path, text in files.items():
-        if path.exists() and path.read_text("utf-8", "replace") != text:
-            raise FileExistsError(f"{path} is not the demo's own. Choose another folder with -o.")
-    for path, text in files.items():
-        path.write_text(text, "utf-8")
+    _write(files)
     print("Water flow through a borehole: 200 simulator runs of 8 inputs.")
     for command in (
         ["fit", runs, "--target", "flow", "-o", model],
@@ -28,9 +58,17 @@ def _borehole(options: Namespace) -> None:
         ["sobol", model, "--inputs", inputs],
         ["report", model, "--inputs", inputs, "--test", test, "-o", report],
     ):
-        print("\n$ tagi-cy", *command, flush=True)
-        step = options.parser.parse_args(map(str, command))
-        step.run(step)
+        _perform(options, command)
+
+
+def _campaign(options: Namespace) -> None:
+    study, template = options.output / "switch.toml", options.output / "switch.in.tmpl"
+    lines = "".join(f"{name} = {{{name}}}\n" for name in ("voltage", "gap", "tension"))
+    solver = Path(switch.__file__).read_text("utf-8")
+    program = json.dumps(sys.executable, ensure_ascii=False)
+    _write({study: STUDY % program, template: lines, options.output / "switch.py": solver})
+    print("A strip that a voltage pulls down: 40 runs of a solver that fails past the pull-in.")
+    _perform(options, ["run", study])
 
 
 def _paper(options: Namespace) -> None:
@@ -41,14 +79,15 @@ def _paper(options: Namespace) -> None:
     print(experiment.error_table(results), end="\n\n")
     for name, figure in figures.all_figures(means, results):
         path = options.output / f"{name}.png"
-        figure.savefig(path, dpi=110)
+        with replacing(path) as file:
+            figure.savefig(file, format="png", dpi=110)
         print(f"Wrote {path}")
 
 
-DEMOS = {"borehole": _borehole, "paper": _paper}
+DEMOS = {"borehole": _borehole, "campaign": _campaign, "paper": _paper}
 
 
 def demo(options: Namespace) -> None:
-    """Go from a simulator's runs to a report, or repeat the paper's experiment."""
+    """Go from a simulator's runs to a report, drive a solver, or repeat the paper's experiment."""
     options.output.mkdir(parents=True, exist_ok=True)
     DEMOS[options.name](options)

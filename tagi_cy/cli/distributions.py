@@ -10,7 +10,9 @@ import numpy as np
 lazy from scipy import optimize, stats
 
 from tagi_cy._utils.validation import real_number
-from tagi_cy.cli.tables import find, key
+from tagi_cy.cli.numbers import read_numbers
+from tagi_cy.cli.sources import decoded
+from tagi_cy.cli.tables import find, key, read_table
 from tagi_cy.studies import Categorical, Empirical, Inputs
 
 MOST_BYTES = 2**24
@@ -34,7 +36,7 @@ def _families() -> dict[str, tuple[tuple[str, ...], Callable[..., Any]]]:
     }
 
 
-def _marginal(entry: Any, is_categorical: bool) -> Any:
+def _marginal(entry: Any, is_categorical: bool, folder: Path) -> Any:
     if isinstance(entry, str | bool) and is_categorical:
         return entry
     if isinstance(entry, dict) and "categories" in entry:
@@ -42,8 +44,13 @@ def _marginal(entry: Any, is_categorical: bool) -> Any:
             raise ValueError("categories go with probabilities, and nothing else")
         return Categorical(entry["categories"], entry.get("probabilities"))
     if isinstance(entry, dict) and "samples" in entry:
+        if set(entry) == {"samples", "column"} and isinstance(entry["samples"], str):
+            table = read_table(
+                folder / entry["samples"], [name := str(entry["column"])], None, "utf-8"
+            )
+            return Empirical(read_numbers(table, [find(name, table.names, table.path)], None))
         if len(entry) > 1 or not isinstance(entry["samples"], list):
-            raise ValueError("samples are a list of numbers, with nothing beside it")
+            raise ValueError("samples are a list of numbers, or a table's file with its column")
         return Empirical(entry["samples"])
     if not isinstance(entry, dict):
         return real_number(entry, "a fixed input", -1e308)
@@ -104,24 +111,42 @@ def _constraint(entry: Any, names: Sequence[str], path: Path) -> Any:
     return optimize.LinearConstraint(row, given.get("equals", low), given.get("equals", high))
 
 
+def read_toml(path: Path) -> dict[str, Any]:
+    if path.stat().st_size > MOST_BYTES:
+        raise ValueError(f"{path} is over 16 MiB, so it is no list of distributions.")
+    text = decoded(path)
+    try:
+        return tomllib.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{path} is not valid TOML: {error}.") from None
+
+
 def read_inputs(
     path: Path,
     names: Sequence[str],
     categorical: Container[int] = (),
     optional: Container[str] = (),
 ) -> Inputs:
-    if path.stat().st_size > MOST_BYTES:
-        raise ValueError(f"{path} is over 16 MiB, so it is no list of distributions.")
-    try:
-        document = tomllib.loads(path.read_text("utf-8-sig"))
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"{path} is not valid TOML in UTF-8: {error}.") from None
-    entries = document.get("inputs")
-    if not entries or not isinstance(entries, dict) or set(document) - {"inputs", *LISTS}:
+    """For a model of those columns. A campaign's study file serves too."""
+    document = read_toml(path)
+    if set(document) - {"inputs", *LISTS} and "simulator" not in document:
         raise ValueError(
             f"{path} must have an [inputs] table, and at most `correlations` and `constraints` "
             "above it."
         )
+    return inputs_in(document, path, names, categorical, optional)
+
+
+def inputs_in(
+    document: dict[str, Any],
+    path: Path,
+    names: Sequence[str] = (),
+    categorical: Container[int] = range(2**31),
+    optional: Container[str] = (),
+) -> Inputs:
+    if not (entries := document.get("inputs")) or not isinstance(entries, dict):
+        raise ValueError(f"{path} must have an [inputs] table.")
+    names = names or [name for name in entries if key(name) not in LISTS]
     for name in set(map(key, entries.keys() - set(names))) & set(LISTS):
         raise ValueError(f"{path}: `{name}` belongs above the [inputs] table.")
     marginals: dict[str, Any] = {}
@@ -129,7 +154,7 @@ def read_inputs(
         if names[position := find(name, names, "The model")] in marginals:
             raise ValueError(f"{path} describes {names[position]!r} twice.")
         try:
-            marginals[names[position]] = _marginal(entry, position in categorical)
+            marginals[names[position]] = _marginal(entry, position in categorical, path.parent)
         except (ValueError, TypeError, ArithmeticError) as error:
             raise ValueError(f"{path}, input {name!r}: {str(error).rstrip('.')}.") from None
     if missing := [name for name in names if name not in marginals and name not in optional]:

@@ -1,24 +1,20 @@
-"""Which of a table's columns are inputs, and their cells as numbers."""
+"""A table's cells as numbers and as labels."""
 
-import datetime
 import math
 import re
 import unicodedata
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from tagi_cy._core.categories import Label
 from tagi_cy._utils.types import Array
-from tagi_cy.cli.tables import Table, key
+from tagi_cy.cli.tables import Table
 
 MISSING = {"", "-", "--", "?", "na", "n/a", "nan", "-nan", "null", "none", "failed", "inf", "-inf"}
-RUN_NAMES = re.compile(
-    r"(run|case|sample|sim|simulation|row|trial|experiment|test|point)?(id|no\.?|nr\.?|num|number|index|idx)?"
-)
-DATE_NAMES = re.compile(r"(run|start|end)?(date|datetime|timestamp|datum)")
-DATE = re.compile(r"\d{1,4}([-/.])\w{1,9}\1\d{1,4}\b|\d{1,2}:\d\d|.*\b[^\W\d]{3,9}\b.*\b\d{4}\b")
+# A number in brackets, as a fraction, or with a unit or a currency.
+DRESSED = re.compile(r"(?:[\w.]+\(|[$€£¥(\[{<>~≈]\s*)*[-+−]?[.,]?\d")
 
 
 def _grammar(mark: str, group: str) -> re.Pattern[str]:
@@ -36,7 +32,7 @@ TRANSLATIONS = {
 }
 
 
-def _is_missing(cell: Any) -> bool:
+def is_missing(cell: Any) -> bool:
     return isinstance(cell, str) and (cell.casefold() in MISSING or bool(re.match("#[A-Z]", cell)))
 
 
@@ -47,7 +43,7 @@ def _value(cell: Any, decimal: str) -> float | None:
     return float(cell) if isinstance(cell, int | float) else None
 
 
-def _is_number(cell: Any) -> bool:
+def is_number(cell: Any) -> bool:
     return any(_value(cell, decimal) is not None for decimal in GRAMMARS)
 
 
@@ -81,9 +77,9 @@ def _column(table: Table, column: int, decimal: str, missing_advice: str | None)
         pass
     values = []
     for line, cell in cells.items():
-        value = math.nan if _is_missing(cell) else _value(cell, decimal)
+        value = math.nan if is_missing(cell) else _value(cell, decimal)
         if value is None:
-            other = f" with a decimal {decimal}, as the others are" if _is_number(cell) else ""
+            other = f" with a decimal {decimal}, as the others are" if is_number(cell) else ""
             raise ValueError(
                 f"{table.place(line, column)}: {str(cell)[:40]!r} is not a number{other}."
             )
@@ -112,19 +108,19 @@ def read_numbers(
     return values
 
 
-def _holds_text(table: Table, column: int) -> bool:
-    """Whether most of its first cells are no numbers. Numbers with a unit count as numbers, to be
-    refused when they are read."""
-    cells = [cell for cell in table.cells[column].iloc[:1000] if not _is_missing(cell)]
-    bare = (
-        re.sub(r"^[$€£¥(]\s*|(?<=\d)\s*[^\d\s]{1,6}$", "", c) if isinstance(c, str) else c
-        for c in cells
-    )
-    return 2 * sum(map(_is_number, bare)) < len(cells)
+def holds_text(table: Table, column: int) -> bool:
+    """Whether most of its first cells are no numbers. Dressed ones count as numbers, to be refused
+    when they are read, unless they are a few that repeat, such as the grades 304L and 6061-T6."""
+    cells = [cell for cell in table.cells[column].iloc[:1000] if not is_missing(cell)]
+    plain = sum(map(is_number, cells))
+    dressed = [cell for cell in cells if DRESSED.match(str(cell)) and not is_number(cell)]
+    endings = {re.sub(r"[\d.,]", "", str(cell)) for cell in dressed}
+    are_grades = len(endings) > 1 and len(set(dressed)) <= len(dressed) / 2
+    return 2 * (plain + len(dressed) * (not are_grades)) < len(cells)
 
 
 def text_columns(table: Table, columns: Sequence[int]) -> list[int]:
-    return [column for column in columns if _holds_text(table, column)]
+    return [column for column in columns if holds_text(table, column)]
 
 
 def _spelling(label: object) -> str:
@@ -139,7 +135,7 @@ def _labels(table: Table, column: int, known: Sequence[Label], advice: str | Non
         text, place = unicodedata.normalize("NFC", str(cell)), table.place(line, column)
         if text in known:
             labels.append(text)
-        elif _is_missing(cell) and text.casefold() not in ("none", "failed"):
+        elif is_missing(cell) and text.casefold() not in ("none", "failed"):
             if advice is not None:
                 raise ValueError(f"{place}: the value is missing ({text!r}).{advice}")
             labels.append(None)
@@ -174,59 +170,3 @@ def read_cells(
     for column, known in words.items():
         values[:, columns.index(column)] = _labels(table, column, known, missing_advice)
     return values
-
-
-def is_label(table: Table, column: int) -> bool:
-    name = key(table.names[column])
-    named = RUN_NAMES.fullmatch(name) or DATE_NAMES.fullmatch(name)
-    return bool(name and (named or _holds_text(table, column)))
-
-
-def _why_no_input(table: Table, column: int) -> str | None:
-    name, cells = table.names[column], table.cells[column]
-    given = cells[
-        [not _is_missing(cell) for cell in cells.iloc[:1000]] + [False] * (len(cells) - 1000)
-    ]
-    advice = f"Pass --ignore {name!r}, or list the inputs with --columns."
-    if given.empty and all(map(_is_missing, cells)):
-        return "empty"
-    if DATE_NAMES.fullmatch(key(name)) or (
-        not given.empty
-        and all(
-            isinstance(c, datetime.date | datetime.time)
-            or (not _is_number(c) and DATE.match(str(c)))
-            for c in given
-        )
-    ):
-        return "dates"
-    if not given.empty and _holds_text(table, column):
-        if 1 < given.nunique() <= len(given) / 2 and len(given) > 0.9 * min(len(cells), 1000):
-            return None
-        return "text"
-    if not given.empty and all(re.fullmatch(r"\d+(\.0)?", str(cell)) for cell in given):
-        steps = np.diff(given.astype(float))
-        if RUN_NAMES.fullmatch(key(name).replace("unnamed:0", "")) and given.is_unique:
-            return "run numbers"
-        if len(steps) > 8 and np.all(steps == 1) and len(table.names) > 2:
-            raise ValueError(
-                f"{table.path}: the column {name!r} counts the rows, so it may be a label. {advice}"
-            )
-    return None
-
-
-def input_columns(table: Table, taken: Collection[int], wanted: Collection[int] = ()) -> list[int]:
-    """All but those `taken` and those that label the runs, which the table's notes then list.
-    The `wanted` ones are no labels."""
-    chosen = []
-    for column, name in enumerate(table.names):
-        if column in taken:
-            continue
-        if column not in wanted and (reason := _why_no_input(table, column)):
-            table.notes.append(f"The column {name!r} is no input ({reason}).")
-        elif name == "":
-            raise ValueError(f"{table.path}: its column {column + 1} has numbers but no name.")
-        else:
-            chosen.append(column)
-    if not chosen:
-        raise ValueError(f"{table.path} has no column of numbers to be an input.")
-    return chosen

@@ -1,25 +1,17 @@
 """What the commands write. Results go to standard output, and all else to standard error."""
 
-import csv
 import json
 import sys
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, TextIO
 
+from tagi_cy._io.files import write_rows
 from tagi_cy.studies._result import Result
 
 
 def say(text: str) -> None:
     print(f"tagi-cy: {text}", file=sys.stderr)
-
-
-def _as_text(cell: Any) -> Any:
-    """A spreadsheet runs a cell that starts like a formula, unless an apostrophe leads."""
-    if not isinstance(cell, str | bool):
-        return cell
-    text = str(cell)
-    return f"'{text}" if text.lstrip()[:1] in tuple("=+-@＝＋－＠") else text
 
 
 def _stdout() -> TextIO:
@@ -29,10 +21,7 @@ def _stdout() -> TextIO:
 
 
 def write_csv(names: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
-    """Text is always quoted, so that no locale's separator can start a new cell inside it."""
-    writer = csv.writer(_stdout(), lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC)
-    writer.writerow(map(_as_text, names))
-    writer.writerows(map(_as_text, row) for row in rows)
+    write_rows(_stdout(), names, rows)
 
 
 def write_json(value: Any) -> None:

@@ -38,6 +38,7 @@ def rows_of(
     columns: list[int],
     model: Model,
     inputs: Sequence[int] | None = None,
+    missing_advice: str | None = "",
 ) -> Any:
     """The first columns are those of the model's inputs, or else all of them."""
     places, categories = range(model.n_inputs) if inputs is None else inputs, model.categories
@@ -46,7 +47,7 @@ def rows_of(
         for k, column in zip(places, columns, strict=False)
         if any(type(label) in (str, bool) for label in categories.get(k, ()))
     }
-    return read_cells(table, columns, words, options.decimal)
+    return read_cells(table, columns, words, options.decimal, missing_advice)
 
 
 def inputs_of(options: Namespace, study: Study, optional: Sequence[str] = ()) -> tg.Inputs:

@@ -8,8 +8,16 @@ import numpy as np
 
 from tagi_cy._utils.extras import import_extra
 from tagi_cy._utils.types import Array
-from tagi_cy.cli.numbers import decimal_mark, input_columns, read_cells, read_numbers, text_columns
-from tagi_cy.cli.tables import Table, find, key, read_table
+from tagi_cy.cli.labels import input_columns
+from tagi_cy.cli.numbers import (
+    decimal_mark,
+    is_missing,
+    is_number,
+    read_cells,
+    read_numbers,
+    text_columns,
+)
+from tagi_cy.cli.tables import Table, find, key, read_table, side_by_side
 
 
 class FitTable(NamedTuple):
@@ -53,7 +61,8 @@ def _typed(
     pandas, names = import_extra("pandas", "cli"), [table.names[k] for k in inputs]
     frame = pandas.DataFrame(values, columns=names)
     frame = frame.astype({table.names[k]: "category" if k in words else float for k in inputs})
-    for name in (names[find(name, names, "The inputs")] for name in options.integer):
+    flags = [a for a in names if frame[a].dtype == float and set(frame[a].dropna()) == {0, 1}]
+    for name in {*flags, *(names[find(name, names, "The inputs")] for name in options.integer)}:
         if frame[name].dtype != float or (frame[name].dropna() % 1).any():
             raise ValueError(f"{table.path}: the column {name!r} must hold whole numbers alone.")
         frame[name] = frame[name].astype("Int64")
@@ -68,7 +77,14 @@ def read_fit_table(options: Namespace) -> FitTable:
         *[options.fidelity] * bool(options.fidelity),
     ]
     wanted = [name for name in options.target if "*" not in name] + others
-    table = read_table(options.table, wanted, options.sheet, options.encoding)
+    if options.outputs is None:
+        table = read_table(options.table, wanted, options.sheet, options.encoding)
+    else:
+        table = read_table(options.table, (), options.sheet, options.encoding, wanted)
+        second = read_table(
+            options.outputs, (), None, options.encoding, wanted, len(table.names) + 1
+        )
+        table = side_by_side(table, second)
     targets = [column for name in options.target for column in _targets(table, name)]
     named = [find(name, table.names, table.path) for name in others]
     if len({*targets, *named}) < len(targets) + len(named):
@@ -79,7 +95,12 @@ def read_fit_table(options: Namespace) -> FitTable:
     typed = [find(name, table.names, table.path) for name in options.categorical + options.integer]
     inputs = named[: len(options.columns or ())]
     inputs = inputs or input_columns(table, {*targets, *named, *derivatives}, typed)
-    words, levels = text_columns(table, inputs), named[-1:] * bool(options.fidelity)
+    declared = [k for k in typed[: len(options.categorical)] if k in inputs]
+    worded = {k for k in declared if not all(is_number(c) or is_missing(c) for c in table.cells[k])}
+    words, levels = (
+        sorted({*worded, *text_columns(table, inputs)}),
+        named[-1:] * bool(options.fidelity),
+    )
     advice = None if options.skip_failed else " Pass --skip-failed to leave out such runs."
     values = read_cells(
         table, inputs + targets + levels, dict.fromkeys(words, ()), options.decimal, advice

@@ -7,7 +7,8 @@ import numpy as np
 
 import tagi_cy as tg
 from tagi_cy.cli.distributions import read_inputs
-from tagi_cy.cli.numbers import decimal_mark, is_label, read_numbers, text_columns
+from tagi_cy.cli.labels import is_label
+from tagi_cy.cli.numbers import decimal_mark, read_numbers, text_columns
 from tagi_cy.cli.output import say, show, write_csv, write_json
 from tagi_cy.cli.reading import end_of, inputs_of, rows_of, study_of, table_with
 from tagi_cy.cli.tables import find, key, read_table

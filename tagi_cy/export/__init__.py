@@ -1,5 +1,6 @@
 """A model as C source with a Fortran module, for codes that run without Python."""
 
+import contextlib
 import os
 import re
 from collections.abc import Sequence
@@ -10,6 +11,7 @@ from urllib.parse import quote
 
 from tagi_cy._core.categories import Categories, codes_of
 from tagi_cy._core.cubature import TOLERANCE
+from tagi_cy._io.files import replacing
 from tagi_cy._kernels.simd.baseline import logistic_mixture
 from tagi_cy._network import Network
 from tagi_cy.export.tables import MOST_PROPAGATED, Tables, numbers
@@ -90,6 +92,9 @@ def export_c(
         if path.exists() and MARK.encode() not in path.read_bytes()[:200]:
             raise FileExistsError(f"{path} is not an exported file. Choose another name or folder.")
     Path(folder).mkdir(parents=True, exist_ok=True)
-    for path, template in paths.items():
-        path.write_text(_template(template).substitute(values), encoding="ascii")
+    with contextlib.ExitStack() as drafts:  # the three files must match, so all are written first
+        for path, template in paths.items():
+            file = drafts.enter_context(replacing(path))
+            file.write(_template(template).substitute(values).encode("ascii"))
+            file.flush()
     return list(paths)

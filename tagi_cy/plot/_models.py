@@ -110,19 +110,32 @@ def curve(
 
 
 def _compared(
-    model: Model, x: ArrayLike, y: ArrayLike, output: Column
+    model: Model, x: ArrayLike | None, y: ArrayLike | None, output: Column
 ) -> tuple[Array, Callable[[float], Array], str]:
     """One output's observed values, its predictions at a standard normal score, and its name."""
     k, name = _output(Study.of(model, judge=False), output)
+    if x is None and y is None:
+        kept, held = model.kept_runs(), getattr(model, "cross_validation", None)
+        if kept is None or held is None or held.mean is None:
+            raise ValueError("The model has no cross-validated runs to show: pass x and y.")
+        mean, std = (_column(each, k)[kept.numbers] for each in (held.mean, held.std))
+        scored = np.isfinite(mean + kept.y[:, k])
+        return kept.y[scored, k], lambda score: (mean + score * std)[scored], name
     runs = read_runs(x, y, None, False, model._columns, (model.n_inputs, model.n_outputs))
     p = model.predict(runs.x)
     return runs.y[:, k], lambda score: _column(p.at_score(score), k), name
 
 
 def parity(
-    model: Model, x: ArrayLike, y: ArrayLike, *, output: Column = None, ax: Any = None
+    model: Model,
+    x: ArrayLike | None = None,
+    y: ArrayLike | None = None,
+    *,
+    output: Column = None,
+    ax: Any = None,
 ) -> Any:
-    """Predicted against observed, with 95% intervals, for up to 2,000 unseen runs."""
+    """Predicted against observed, with 95% intervals, for up to 2,000 unseen runs. Without
+    those, it shows a surrogate's cross-validation."""
     truth, at_score, name = _compared(model, x, y, output)
     low, mean, high = map(at_score, (-1.96, 0, 1.96))
     ax, shown = _axes(ax), slice(None, None, 1 + (len(truth) - 1) // MOST_POINTS)
@@ -143,9 +156,15 @@ def parity(
 
 
 def calibration(
-    model: Model, x: ArrayLike, y: ArrayLike, *, output: Column = None, ax: Any = None
+    model: Model,
+    x: ArrayLike | None = None,
+    y: ArrayLike | None = None,
+    *,
+    output: Column = None,
+    ax: Any = None,
 ) -> Any:
-    """The share of unseen runs that each central interval holds, beside what chance allows."""
+    """The share of unseen runs that each central interval holds, beside what chance allows.
+    Without those, it shows a surrogate's cross-validation."""
     truth, at_score, name = _compared(model, x, y, output)
     levels, ax = np.linspace(0.01, 0.99, 99), _axes(ax)
     scores = (NormalDist().inv_cdf((1 + level) / 2) for level in levels)

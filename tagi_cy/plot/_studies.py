@@ -31,15 +31,34 @@ def distribution(result: Propagation, *, output: Column = None, ax: Any = None) 
     """An output's density from `tagi_cy.propagate`, with its mean and its central 95%."""
     (k, name), ax = _output(result._study, output), _axes(ax)
     values = result._outcomes(np.array([k]))[:, 0]
-    far_low, low, high, far_high = np.quantile(values, [0.0005, 0.025, 0.975, 0.9995])
-    margin = 0 if far_high - far_low > 1e-12 * abs(far_high) else 0.5 + 0.01 * abs(far_high)
+    start, low, first, third, high, end = np.quantile(
+        values, [5e-4, 0.025, 0.25, 0.75, 0.975, 0.9995]
+    )
+    # A long tail would leave the bulk in one bar. So the axis is logarithmic, or else cut short.
+    is_long = end - start > 20 * (third - first) > 0
+    if is_log := is_long and start > 0 and np.log(end / start) < 20 * np.log(third / first):
+        ax.set_xscale("log")
+    elif is_long:
+        start, end = max(start, first - 8 * (third - first)), min(end, third + 8 * (third - first))
+        name += f" ({np.mean((values < start) | (values > end)):.1%} lie beyond the axis)"
+    margin = 0 if end - start > 1e-12 * abs(end) else 0.5 + 0.01 * abs(end)
+    spaced: Any = np.geomspace if is_log else np.linspace
+    edges = spaced(start - margin, end + margin, 61)
+    widths = np.diff(np.log10(edges) if is_log else edges)
     ax.hist(
-        values, 60, range=(far_low - margin, far_high + margin), density=True, color=BLUE, alpha=0.5
+        values,
+        edges,
+        weights=np.full(len(values), 1 / len(values) / widths[0]),
+        color=BLUE,
+        alpha=0.5,
     )
     ax.axvline(np.ravel(result.mean)[k], color=BLUE, label="mean")
     ax.axvline(low, color=GREY, linestyle="--", label="2.5% and 97.5%")
     ax.axvline(high, color=GREY, linestyle="--")
-    ax.set(xlabel=name, ylabel="density", ylim=(0, 1.2 * ax.get_ylim()[1]))
+    ax.set(
+        xlabel=name, ylabel="density" + " a decade" * bool(is_log), ylim=(0, 1.2 * ax.get_ylim()[1])
+    )
+    ax.set_xlim(edges[0], edges[-1])
     ax.legend(loc="upper center", ncols=2, framealpha=1)
     return ax
 

@@ -294,6 +294,7 @@ def column(result, name):
     return [row[name] for row in result["rows"]]
 
 
+@pytest.mark.slow
 def test_every_study_has_csv_and_json(run, files):
     (files / "seen.csv").write_text("test,b,y\nfirst,0.1,1.1\nsecond,0.7,1.7\nthird,0.5,\n")
     for command, name, expected in [
@@ -320,6 +321,7 @@ def test_every_study_has_csv_and_json(run, files):
     assert "'bb' is none of" in run("infer", "model.tagi", "seen.csv", status=1).err
 
 
+@pytest.mark.slow
 def test_design_from_the_command_line(run, files):
     x = np.random.default_rng(0).uniform(size=(30, 2))
     frame = pd.DataFrame(x, columns=["a", "b"])

@@ -4,10 +4,12 @@ import datetime
 
 import numpy as np
 import openpyxl
+import pandas as pd
 import pytest
 
-from tagi_cy.cli.numbers import input_columns, read_numbers
-from tagi_cy.cli.tables import find, read_table
+from tagi_cy.cli.labels import input_columns
+from tagi_cy.cli.numbers import read_numbers
+from tagi_cy.cli.tables import find, read_table, side_by_side
 
 VALUES = [[1.5, 1200.25, -0.003], [2.0, 30.5, 4.0], [0.125, 7.0, 5.5]]
 CLEAN = "flow rate,b,y\n1.5,1200.25,-0.003\n2,30.5,4\n0.125,7,5.5\n"
@@ -42,6 +44,13 @@ SAME = {
     "run numbers": with_column("Run ID", 101, 102, 107),
     "pandas' index": with_column("", 0, 1, 2),
     "dates": with_column("when", "01.02.2024", "01.02.2024", "2024-03-01 10:00"),
+    "job numbers out of order": with_column("%eval_id", 2, 1, 3),
+    "run order": with_column("RunOrder", 3, 1, 2),
+    "comments": '% Model,pump\n% Date,"Jan 4, 10:15"\n% '
+    + CLEAN.replace("\n2,", "\n# 9,9,9,9\n2,")
+    + "# end\n",
+    "units": CLEAN.replace("y\n", "y\nm3/s,-,1/s\n"),
+    "R's row names": '"flow_rate" "b" "y"\n"1" 1.5 1200.25 -0.003\n"2" 2 30.5 4\n"3" 0.125 7 5.5\n',
     "a true minus": CLEAN.replace("-", "−"),
 }
 REFUSED = {
@@ -60,7 +69,13 @@ REFUSED = {
     "a,b,y\n1,2,3\n4,5,6\n7,eight,9\n": "line 4, column 'b': 'eight' is not a number",
     "a,b,y\n1,2%,3\n4,5%,6\n": "'2%' is not a number",
     "a,b,y\n1,1_0,3\n4,5,6\n": "'1_0' is not a number",
-    "a,y\nm,kg\n1,2\n3,4\n": "line 2, column 'a': 'm' is not a number",
+    "a,b,y\nm,2,kg\n1,2,3\n3,4,5\n": "line 2, column 'a': 'm' is not a number",
+    "a,b,y\n1,5 kg/m3,3\n4,6 kg/m3,6\n": "line 2, column 'b': '5 kg/m3' is not a number",
+    "a,b,y\n1,1/2,3\n4,1/3,6\n": "'1/2' is not a number",
+    "a,b,y\n1,[0.5],3\n4,np.float64(2.5),6\n": r"'\[0.5\]' is not a number",
+    "ID,a,y\n52,1.5,3\n30,2.5,6\n80,1,2\n": "'ID' has whole numbers under such a name",
+    "date,a,y\n20240105,1.5,3\n20240105,2.5,6\n": "'date' has whole numbers",
+    "X,a,y\n" + "".join(f"{k},0.5,{k * k}\n" for k in [3, 1, 2, *range(5, 13)]): "counts the rows",
     "a,y\n1,2\n2,5\na,y\n3,4\n": "line 4",
     "run,a,y\nA,1,2\nB,2,5\nTotal,3,7\n": "'Total' looks like a summary",
     "a,y\n1,2\n2,5\n4,1\n3,3\n10,11\n": "the sum of the other rows",
@@ -122,4 +137,41 @@ def test_a_workbook(tmp_path):
         read(path, "Runs Copy")
     path.write_text(CLEAN)
     with pytest.raises(ValueError, match="not an xlsx workbook"):
+        read(path)
+
+
+@pytest.mark.parametrize("name", ["I_d", "NO", "datum"])
+def test_an_input_is_not_dropped_for_its_name(name, tmp_path):
+    cells = (1.5, 0.5, 2.5) if name == "datum" else (51, 30, 133)
+    (path := tmp_path / "runs.csv").write_text(with_column(name, *cells))
+    assert read(path)[:, 0].tolist() == list(cells)
+
+
+def test_byte_order_marks_parquet_and_columns_by_number(tmp_path):
+    (path := tmp_path / "runs.txt").write_text(CLEAN, "utf-16")
+    np.testing.assert_array_equal(read(path), VALUES)
+    frame = pd.DataFrame(VALUES, columns=["a", "b", "y"]).assign(day=pd.Timestamp("2024-01-05"))
+    frame.to_parquet(parquet := tmp_path / "runs.parquet")
+    np.testing.assert_array_equal(read(parquet), VALUES)
+    np.savetxt(path, [[3, 1, 7], *VALUES], "%g")
+    table = read_table(path, ["3"], None, "utf-8")
+    assert (table.names, len(table.cells)) == (["1", "2", "3"], 4)
+    (other := tmp_path / "more.txt").write_text("5\n6\n\n7\nx\n")
+    both = side_by_side(table, read_table(other, [], None, "utf-8", first_number=4))
+    with pytest.raises(ValueError, match=r"more.txt, line 5, column '4': 'x'"):
+        read_numbers(both, [0, 3], None)
+
+
+def test_what_a_workbook_hides(tmp_path):
+    book, path = openpyxl.Workbook(), tmp_path / "runs.xlsx"
+    book.active.append(["a", "span", "y"])
+    for hours in 6, 36:
+        book.active.append([1.5, datetime.timedelta(hours=hours), hours])
+    book.active.row_dimensions[2].hidden = True
+    book.save(path)
+    assert read(path)[:, 1].tolist() == [0.25, 1.5]
+    assert "1 hidden rows" in read_table(path, ["y"], None, "utf-8").notes[0]
+    book.active.append(["=A3+1", "=B3", "=C3"])
+    book.save(path)
+    with pytest.raises(ValueError, match="as in A4, have no stored results"):
         read(path)

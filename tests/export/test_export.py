@@ -153,6 +153,7 @@ def test_a_surrogate_with_a_trend_and_known_noise(tmp_path):
     check(model, x, tmp_path)
 
 
+@pytest.mark.slow
 def test_logarithms_bounds_and_what_a_design_cannot_show(tmp_path):
     rng = np.random.default_rng(0)
     u, x = rng.random((70, 4)), np.zeros((70, 4))

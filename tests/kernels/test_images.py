@@ -114,6 +114,7 @@ def test_full_covariance_equals_the_dense_networks(name, independent):
         assert_close(getattr(actual, moment), getattr(expected, moment), 1e-10)
 
 
+@pytest.mark.slow
 def test_uncertain_kernels_correlate_positions_as_samples_do():
     layers = [
         tg.Conv2d(2, 2, 2, padding=(1, 0)),

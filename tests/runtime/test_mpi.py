@@ -25,6 +25,7 @@ OPEN_MPI = {
 
 @pytest.mark.skipif(not (MPIEXEC and importlib.util.find_spec("mpi4py")), reason="needs MPI")
 @pytest.mark.parametrize("size", [2, pytest.param(3, marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_every_case_on_several_ranks(size, tmp_path):
     script = Path(__file__).with_name("ranks.py")
     command = [MPIEXEC, "-n", str(size), sys.executable, "-m", "mpi4py", script, tmp_path]

@@ -122,6 +122,7 @@ def test_a_runs_own_output_does_not_move_its_prediction(posterior):
     assert np.mean(abs(first.mean - y) <= 1.959964 * first.std) == first.coverage
 
 
+@pytest.mark.slow
 def test_pure_noise_is_not_explained():
     noise = np.random.default_rng(0).normal(size=(20, 12))
     q2 = [tg.Surrogate().fit(uniform(12, 8, k), noise[k]).cross_validation.q2 for k in range(20)]
@@ -173,6 +174,7 @@ def test_small_designs_hold_on_their_worst_and_beat_the_mean():
     assert min(result.q2 for result in results) > 0
 
 
+@pytest.mark.slow
 def test_a_bowl_in_twenty_inputs():
     assert fit_and_test(uniform(300, 20), lambda x: np.sum((x - 0.5) ** 2, axis=1))[1].q2 > 0.999
 

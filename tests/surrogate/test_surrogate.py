@@ -243,6 +243,7 @@ def test_large_problems_are_served(posterior, n, n_inputs, n_outputs):
     assert 0.90 <= np.mean(result.coverage) <= 0.99
 
 
+@pytest.mark.slow
 def test_validation_is_the_textbook_scores():
     model, (x, y) = fitted("full", 800, 0.2), runs(500, seed=7, noise=0.2)
     p, result = model.predict(x), model.validate(x, y)
