@@ -7,6 +7,7 @@ import functools
 import json
 import math
 import os
+import sys
 import time
 import warnings
 from collections.abc import Callable, Mapping
@@ -86,7 +87,7 @@ class _Loop:
         self.run_time, self.planning_time, self.trial = 0.0, 1.0, TRIAL
         saved = read_json(journal.folder / "runs" / "history.json") or []
         self.history = [
-            Progress(int(n), *row) for title, n, *row in saved if title == planner.goal.title
+            Progress(int(n), *row) for goal, n, *row in saved if goal == repr(planner.goal)
         ]
         if not any("outputs" in record for record in journal.records.values()):
             # They failed for a cause that may have been mended since.
@@ -176,7 +177,7 @@ class _Loop:
         ):
             return None
         self.history.append(self.planner.progress(runs))
-        rows = [[self.planner.goal.title, *map(float, row)] for row in self.history]
+        rows = [[repr(self.planner.goal), *map(float, row)] for row in self.history]
         write_text(self.journal.folder / "runs" / "history.json", json.dumps(rows))
         return self.history[-1]
 
@@ -215,9 +216,8 @@ class _Loop:
         journal, queue, reached, is_open = self.journal, self._first_design(first), False, True
         while True:
             left = budget - len(journal.planned)
-            room = (2 * self.workers if queue and self.has_own_names else self._wanted()) - len(
-                self.active
-            )
+            wanted = 2 * self.workers if queue and self.has_own_names else self._wanted()
+            room = wanted - len(self.active)
             if self.backlog and room > 0:
                 self._start(self.backlog.popleft())
             elif queue and left > 0 and room > 0:
@@ -249,13 +249,19 @@ class _Loop:
         job = Job(self.journal.folder_of(number), self.journal.planned[number], self.journal.stop)
         self.active[self.submit(job)] = number
 
-    def stop(self) -> None:
-        """Ends the runs that are under way."""
-        with contextlib.suppress(OSError):
-            self.journal.stop.touch()
-        for future in self.active:
-            future.cancel()
-        futures.wait([future for future in self.active if not future.cancelled()], 3 * GRACE)
+    def stop(self, cause: BaseException) -> None:
+        """Ctrl-C ends the runs that are under way. After an error they are left to finish."""
+        running = [future for future in self.active if not (future.cancel() or future.done())]
+        try:
+            if isinstance(cause, Exception) and futures.wait(running, GRACE).not_done:
+                print(
+                    f"{cause}\nWaiting for the runs under way; Ctrl-C ends them.", file=sys.stderr
+                )
+                futures.wait(running)
+        finally:
+            with contextlib.suppress(OSError):
+                self.journal.stop.touch()
+            futures.wait(running, 3 * GRACE)
 
     def ordered(self) -> list[Record]:
         return sorted(self.table, key=lambda record: record.get("run", 0))
@@ -293,7 +299,7 @@ class _Loop:
                     story,
                 )
                 write_text(folder / "report.html", text)
-            except ImportError as error:
+            except (ImportError, ValueError) as error:
                 warnings.warn(f"No report was written. {error}", stacklevel=3)
         has_labels = any(isinstance(cell, str | bool) for cell in runs.x[0])
         x = Design.of(runs.x if has_labels else runs.x.astype(float), self.inputs.names)
@@ -416,8 +422,8 @@ def run(
         try:
             with progress_bar(budget, "runs", progress, "Campaign") as show:
                 reached = loop.drive(budget, min(size, budget), accuracy, show)
-        except BaseException:
-            loop.stop()
+        except BaseException as cause:
+            loop.stop(cause)
             with contextlib.suppress(OSError):
                 loop.write_table()
             raise

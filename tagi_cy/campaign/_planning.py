@@ -70,7 +70,7 @@ class Runs(NamedTuple):
 
     @property
     def failed(self) -> np.ndarray:
-        return np.asarray(np.isnan(self.y).any(axis=1))
+        return np.asarray(np.isnan(self.y).any(axis=1) | (not self.names))
 
     def for_model(self, inputs: Sequence[str]) -> tuple[Any, Any]:
         flat = self.names == [UNNAMED]

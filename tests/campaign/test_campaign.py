@@ -152,6 +152,28 @@ def test_crashes_and_nans_are_failed_runs_with_their_logs(tmp_path):
     assert set(pd.read_csv(tmp_path / "runs.csv").metal) == {"'=tin", "zinc"}
 
 
+def test_a_small_first_design_may_fail_whole(tmp_path):
+    calls = []
+
+    def late(values):
+        calls.append(values)
+        return bowl(values) if len(calls) > 5 else None
+
+    with ThreadPoolExecutor(1) as pool:
+        c = tg.run(late, INPUTS, 9, folder=tmp_path, executor=pool, first=4, report=False)
+    assert c.failed.tolist() == [True] * 5 + [False] * 4
+
+
+def test_an_error_lets_the_runs_under_way_finish(tmp_path):
+    def uneven(values):
+        time.sleep(0.6 * (values["a"] > 0.5))
+        return {"y": 1.0}
+
+    with pytest.raises(ValueError, match="not 'absent'"):
+        tg.run(uneven, INPUTS, 4, "minimum", tmp_path, output="absent", workers=4, first=4)
+    assert len(list(tmp_path.glob("runs/*/result.json"))) == 4
+
+
 def test_a_broken_simulator_stops_early_and_is_tried_again(tmp_path):
     with pytest.raises(RuntimeError, match=r"(?s)all failed.*KeyError: 'c'.*Traceback"):
         designed(lambda values: values["c"], tmp_path, 40)
