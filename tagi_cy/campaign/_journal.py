@@ -142,7 +142,7 @@ class Journal:
 
     def plan(self, values: dict[str, Any]) -> int:
         (folder := self.folder_of(number := self._last + 1)).mkdir(exist_ok=True)
-        (folder / RESERVED).write_bytes(b" " * self._reserve)
+        write_text(folder / RESERVED, " " * self._reserve)
         write_text(folder / INPUTS, json.dumps(values))
         self.planned[number], self._last = values, number
         return number

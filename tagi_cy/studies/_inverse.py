@@ -141,6 +141,7 @@ def _sampled(
     u, converged = states[:, :-3], chains.power == 1 and reached >= size / 2
     logs = states[:, -3] + chains.power * states[:, -2] - np.sum(u**2, axis=1) / 2
     modes = chains.mixture.modes(u, logs)
+    states[:, -1] *= chains.power  # χ² under the noise that the samples are for
     return Inference(likelihood, states, modes, "sequential Monte Carlo", reached, converged)
 
 

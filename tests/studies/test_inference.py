@@ -139,6 +139,14 @@ def test_categories_and_constraints_have_posteriors():
     assert_matches(result.mean, result.std, x, -(((x @ [1, 2, 4] - 1.5) / 0.2) ** 2) / 2)
 
 
+@pytest.mark.slow
+def test_a_posterior_that_is_too_thin_says_so():
+    with warnings.catch_warnings(action="ignore", category=tg.ReliabilityWarning):
+        result = tg.infer_inputs(lambda x: np.sum(x**2, axis=1), 0.5, SQUARE)
+    assert (result.converged, result.reachable, "too thin" in repr(result)) == (False, True, True)
+    assert result.mean == pytest.approx([2**0.5 / np.pi] * 2, abs=0.03)
+
+
 def test_the_check_of_the_fit():
     normal = tg.Inputs([stats.norm()] * 2)
     for target in -1, 30:
