@@ -19,7 +19,7 @@ from tagi_cy.surrogate.process import squared_distances
 type Chance = Callable[[Array, bool], Array]  # of x (n, X), and whether to be cautious: (n,)
 MOST_CENTRES = 96
 LENGTHS = np.inf, 2, 1, 0.5, 0.25  # in stds of the inputs, times the root of their number
-SIZES = 0.1, 1, 4, 16, 64  # the prior std of the log odds
+SIZES = 0, 1, 4, 16, 64  # the prior std of the log odds about their constant
 
 
 def _fit(features: Array, attempts: Attempts, std: Array) -> tuple[float, Array, Array]:
