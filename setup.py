@@ -81,7 +81,8 @@ extensions = [
     Extension(
         ".".join(source.with_suffix("").parts),
         [source.as_posix()],
-        include_dirs=[numpy.get_include()],
+        include_dirs=[numpy.get_include(), source.parent.as_posix()],
+        depends=[part.as_posix() for part in source.parent.glob("*.inc")],
         define_macros=[("NPY_NO_DEPRECATED_API", "NPY_1_7_API_VERSION")],
     )
     for source in sorted(Path("tagi_cy").rglob("*.pyx"))

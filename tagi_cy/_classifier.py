@@ -83,11 +83,24 @@ def _hold_out(codes: Indices, seed: int) -> Indices:
 
 @final
 class Classifier(Saved):
-    """Trains `network`, which has an output for each class, and calibrates its probabilities.
+    """Trains a network on labels, and calibrates its probabilities.
 
-    A `Network` fits targets of ±1 with Gaussian noise, and a sampled network the cross-entropy.
-    Probabilities are the mean of softmax(outputs/temperature) over the outputs' distribution.
-    `classes` fixes the labels and their order; by default they are the first fit's, sorted.
+    A `Network` fits targets of ±1 with Gaussian noise, and a sampled network the cross-entropy. The
+    probabilities are the mean of softmax(outputs/temperature) over the outputs' distribution.
+
+    Parameters
+    ----------
+    network : Network or a sampled network
+        It has an output for each class.
+    classes : sequence, optional
+        The labels, in the order of the outputs. By default they are the first fit's, sorted.
+
+    Examples
+    --------
+    >>> x = np.linspace(-1, 1, 200)[:, None]
+    >>> model = tg.Classifier(tg.Network([tg.Linear(1, 2)]))
+    >>> model.fit(x, np.where(x[:, 0] > 0, "hot", "cold")).predict([[-0.5], [0.5]]).tolist()
+    ['cold', 'hot']
     """
 
     def __init__(self, network: LayeredModel, *, classes: Sequence[Any] | None = None) -> None:
@@ -132,11 +145,30 @@ class Classifier(Saved):
         skip_failed: bool = False,
         progress: bool = True,
     ) -> Self:
-        """Train on from today's network. A tenth of the rows, at most about 4,000, are kept out
-        of training to set the temperature: the same ones in each call with the same labels.
+        """Train on from the network as it is.
 
-        `skip_failed` leaves out the rows of x with NaN or infinity, and counts them in
-        `network.n_skipped`.
+        A tenth of the rows, at most about 4,000, are kept out of training to set the temperature.
+        They are the same ones in each call with the same labels.
+
+        Parameters
+        ----------
+        x : array_like of shape (n, X)
+            The inputs, a row for each point. A data frame's columns are matched by name.
+        labels : array_like of shape (n,)
+            Text or numbers.
+        epochs : int, default 10
+            The number of passes over the rows.
+        batch_size : int, default 32
+            The rows of one step.
+        skip_failed : bool, default False
+            Whether to leave out the rows with NaN or infinity, and count them in
+            ``network.n_skipped``.
+        progress : bool, default True
+            Whether a long fit shows a bar on a terminal.
+
+        Returns
+        -------
+        self
         """
         labels, network = _as_labels(labels), self.network
         classes = self._checked_classes(np.unique(labels)) if self.classes is None else self.classes
@@ -206,21 +238,67 @@ class Classifier(Saved):
         return map_rows(of_slab, rows, 2**21 // size, 1)[0]
 
     def predict_proba(self, x: ArrayLike) -> Array:
-        """(n, classes), in the order of `classes`."""
+        """The probability of each class.
+
+        Parameters
+        ----------
+        x : array_like of shape (n, X)
+            The inputs, a row for each point. A data frame's columns are matched by name.
+
+        Returns
+        -------
+        ndarray of shape (n, classes)
+            In the order of ``classes``.
+        """
         return self._over_samples(x, lambda samples: samples.mean(axis=2))
 
     def predict(self, x: ArrayLike) -> NDArray[Any]:
-        """Each row's most probable label."""
+        """Each row's most probable label.
+
+        Parameters
+        ----------
+        x : array_like of shape (n, X)
+            The inputs, a row for each point. A data frame's columns are matched by name.
+
+        Returns
+        -------
+        ndarray of shape (n,)
+        """
         return np.asarray(self._known_classes()[self.predict_proba(x).argmax(axis=1)])
 
     def entropy(self, x: ArrayLike) -> Entropy:
+        """The entropy of each row's probabilities, in nats.
+
+        Parameters
+        ----------
+        x : array_like of shape (n, X)
+            The inputs, a row for each point. A data frame's columns are matched by name.
+
+        Returns
+        -------
+        total, epistemic, aleatory : ndarray of shape (n,)
+            A named tuple. The epistemic part is the samples' disagreement.
+        """
         total, aleatory = self._over_samples(
             x, lambda p: np.array([_entropy(p.mean(axis=2)), _entropy(p).mean(axis=1)])
         ).T
         return Entropy(total, (total - aleatory).clip(0), np.minimum(aleatory, total))
 
     def validate(self, x: ArrayLike, labels: ArrayLike) -> Scores:
-        """Scores on rows that the model has not seen."""
+        """Score the model on rows that it has not seen.
+
+        Parameters
+        ----------
+        x : array_like of shape (n, X)
+            The inputs, a row for each point. A data frame's columns are matched by name.
+        labels : array_like of shape (n,)
+            Text or numbers.
+
+        Returns
+        -------
+        Scores
+            Its ``accuracy``, mean ``log_likelihood``, and ``calibration_error`` over 15 bins.
+        """
         rows, codes = self._read(x, _as_labels(labels), self._known_classes())
         probabilities = self.predict_proba(rows)
         confidence, right = probabilities.max(axis=1), probabilities.argmax(axis=1) == codes

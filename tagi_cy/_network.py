@@ -27,22 +27,45 @@ from tagi_cy._runtime.ranks import ALONE, Ranks
 from tagi_cy._runtime.threads import map_rows, run_kernel
 from tagi_cy._utils import validation as check
 from tagi_cy._utils.types import Array, Rule, State
-from tagi_cy.layers import Flatten, Layer, Variational
+from tagi_cy.layers import Layer, Variational
 from tagi_cy.layers._base import Builder, walk
+from tagi_cy.layers._routing import Reshaping
 from tagi_cy.layers._saving import rebuild, restore_arrays
 
 
 @final
 class Network(CalibratedModel):
-    """A Bayesian neural network trained by tractable approximate Gaussian inference.
+    """A Bayesian neural network, trained by tractable approximate Gaussian inference (TAGI).
 
-    The network initialises its own copies of `layers`, keeping any parameter already assigned.
-    `rule` says how a Gaussian passes an activation: "exact" moments, the mixture ReLU's
-    "lambda", or local "linear"isation. With `heteroscedastic`, the learned noise depends on
-    the input; the layers stay the same. The prior suits inputs and outputs of order one.
+    Its prior suits inputs and outputs of order one. `Surrogate` takes data in any units.
 
-    With `calibrate`, `fit` measures the error on rows that are set aside, and scales the predicted
-    epistemic variance to it. Without, the variances are the published method's.
+    Parameters
+    ----------
+    layers : iterable of Layer
+        The network works on its own copies, and keeps any parameter that was assigned.
+    rule : {"exact", "lambda", "linear"}, default "exact"
+        How a Gaussian passes an activation: with its exact moments, by the mixture ReLU, or
+        linearised at its mean.
+    dtype : {"float64", "float32"}, default "float64"
+        The precision of training and prediction.
+    seed : int, default 0
+        Of the starting values, the shuffling and any draws.
+    n_threads : int, optional
+        The most threads to use. It changes no result.
+    heteroscedastic : bool, default False
+        Whether the learned noise depends on the input. The last layer must then be `Linear`.
+    input_shape : tuple of int, optional
+        The shape of one row. It is needed unless a dense layer comes first.
+    calibrate : bool, default True
+        Whether `fit` scales the epistemic variance to the error on rows that it sets aside.
+        Without, the variances are the published method's.
+
+    Examples
+    --------
+    >>> x = np.linspace(-1, 1, 200)
+    >>> net = tg.Network([tg.Linear(1, 30), tg.ReLU(), tg.Linear(30, 1)]).fit(x, x**2, 0.01)
+    >>> net.predict([0.7]).mean.round(1)
+    array([0.5])
     """
 
     _shared_settings = ("rule",)
@@ -74,10 +97,12 @@ class Network(CalibratedModel):
 
     @property
     def heteroscedastic(self) -> bool:
+        """Whether the learned noise depends on the input."""
         return self._head is not None
 
     @property
     def rule(self) -> Rule:
+        """How a Gaussian passes an activation. It may be assigned."""
         return self._rule
 
     @rule.setter
@@ -126,7 +151,6 @@ class Network(CalibratedModel):
         return None if self._calibration is None or not self._plan.var.any() else self._calibration
 
     def predict(self, x: ArrayLike) -> Prediction:
-        """The output's mean and variance at the known inputs x (n, X), in diagonal mode."""
         flat = self._columns.flat
         return Prediction(*self._evaluate(self._plan, x, self._noise, flat, self._calibration))
 
@@ -164,16 +188,37 @@ class Network(CalibratedModel):
     ) -> Moments:
         """The moments of the noise-free output for Gaussian inputs, always in float64.
 
-        `mean` is (n, X). `cov` is (X, X) or (n, X, X); for independent inputs pass `std`
-        instead: one number, (X,) or (n, X). "diagonal" drops every covariance between units,
-        the inputs' too. Without `parameter_uncertainty` the parameters are their means.
+        Parameters
+        ----------
+        mean : array_like of shape (n, X)
+            The inputs' mean at each point.
+        cov : array_like of shape (X, X) or (n, X, X), optional
+            Their covariance, which may be singular.
+        std : float, or array_like of shape (X,) or (n, X), optional
+            In place of `cov`, for independent inputs.
+        covariance : {"full", "diagonal"}, default "full"
+            "diagonal" drops every covariance between units, the inputs' too.
+        rule : {"exact", "lambda", "linear"}, optional
+            The network's own by default.
+        parameter_uncertainty : bool, default True
+            False takes the parameters at their means.
+        tolerance : float or None, default 0.01
+            Of each output's mean and std, over that std. It holds under the exact rule with full
+            covariance. Otherwise, and with None, moments are only matched layer by layer.
+        layers : bool, default False
+            Whether the result's ``layers`` has the `Moments` of each layer's units, so matched.
+        comm : mpi4py.MPI.Intracomm, optional
+            Every rank passes the same points, computes a part of them, and gets all the results.
 
-        Under the "exact" rule and full covariance, each output's mean and std are within
-        `tolerance` of that std, as the result's `method` and `error` tell. With None, and under
-        the other rules and modes, moments are only matched layer by layer.
+        Returns
+        -------
+        Moments
 
-        With `layers`, the result's `layers` has the `Moments` of each layer's units, so matched.
-        With an mpi4py `comm`, every rank passes the same points and computes its part of them.
+        Examples
+        --------
+        >>> moments = tg.Network([tg.ReLU()], input_shape=(1,)).propagate([0], std=1)
+        >>> moments.mean.round(4), moments.method
+        (array([[0.3989]]), 'closed form')
         """
         ranks = ALONE if comm is None else Ranks(comm)
         check.one_of(covariance, "covariance", ("full", "diagonal"))
@@ -190,7 +235,9 @@ class Network(CalibratedModel):
             plans = [None if stage is None else stage._plan for stage in self._stages()]
             each = layer_by_layer(plans, inputs, full, step)
         plan, scales = self._wide_plan(), self._lack_of_fit() if parameter_uncertainty else None
-        propagator = Propagator(plan, code, full, parameter_uncertainty, tolerance, scales)
+        propagator = Propagator(
+            plan, code, full, parameter_uncertainty, tolerance, scales, single=self._single_plan
+        )
         result = propagator(inputs, self._n_threads, ranks)
         result.layers = each
         if result.method == BY_POINTS:
@@ -206,12 +253,18 @@ class Network(CalibratedModel):
         shape = self._shape
         for layer in self._layers:
             own = functools.partial(Network, [layer], input_shape=shape, n_threads=self._n_threads)
-            stages.append(None if isinstance(layer, Flatten) else own())
+            stages.append(None if isinstance(layer, Reshaping) else own())
             shape = layer.output_shape(shape)
         return stages
 
     def _wide_plan(self) -> Plan:
         return self._plan if self._dtype == np.float64 else self._twin_plan("wide", Builder())
+
+    def _single_plan(self) -> Plan | None:
+        """In float32, unless a parameter is too large for that."""
+        if not abs(self._plan.mean.view(self._dtype)).max(initial=0) < 1e38:
+            return None
+        return self._twin_plan("single", Builder(), np.float32)
 
     def _derivatives(self, x: Any, kernel: Callable[..., bool], plan: Plan, *more: Any) -> Array:
         rows, shape = check.as_floats(self._rows(x), "x"), (self.n_outputs, self._n_inputs)
@@ -227,7 +280,6 @@ class Network(CalibratedModel):
         return result.swapaxes(1, 2)
 
     def jacobian(self, x: ArrayLike) -> Array:
-        """(n, Y, X): the derivatives of the predicted mean."""
         if self.rule == "linear" or not self._plan.var.view(np.int64).any():
             return self._derivatives(x, jacobian, self._plan)
         return self._derivatives(x, derivatives, self._wide_plan(), False)
@@ -242,8 +294,20 @@ class Network(CalibratedModel):
         return Layerwise(at_means(self._layers, self._shape, self._n_threads))
 
     def draw(self, seed: int) -> Callable[[ArrayLike], Array]:
-        """The network at one draw of its parameters, as a function of x (n, X). After a calibrated
-        fit, its distance from the mean is scaled to the predicted variance."""
+        """The network at one draw of its parameters.
+
+        After a calibrated fit, its distance from the mean is scaled to the predicted variance.
+
+        Parameters
+        ----------
+        seed : int
+            Which one. The same seed gives the same function.
+
+        Returns
+        -------
+        callable
+            From x (n, X) to the noise-free outputs. It can be called again at new points.
+        """
         rng = np.random.default_rng(check.whole_number(seed, "seed", least=0))
         drawn, opposite = ([layer.copy() for layer in self._layers] for _ in range(2))
         for layer, other in zip(walk(drawn), walk(opposite), strict=True):

@@ -32,13 +32,27 @@ def _describe(result: object, *names: str) -> str:
 
 
 class Prediction:
-    """A Gaussian for each row and output. Arrays are (n, Y), or (n,) if y was.
-
-    `epistemic_var` is the model's uncertainty about the function, which more data reduce.
-    `noise_var` is the scatter of observations about it, which they do not.
+    """A Gaussian for each row and output.
 
     An output that a surrogate fits in logarithms, or within bounds, is Gaussian on that scale. Then
     `mean` is the median, the variances are measured from it, and `interval` is not symmetric.
+
+    Parameters
+    ----------
+    mean : ndarray of shape (n, Y) or (n,)
+        The expected outputs.
+    epistemic_var : ndarray
+        The model's uncertainty about the function, which more data reduce.
+    noise_var : ndarray
+        The scatter of observations about it, which they do not.
+    cov, outcomes, shared : callable, optional
+        How the library's own models supply a covariance, quantiles and shared errors on demand.
+
+    Examples
+    --------
+    >>> p = tg.Prediction(np.array([10.0]), np.array([9.0]), np.array([16.0]))
+    >>> p.std, np.round(p.interval(0.95), 1).ravel()
+    (array([5.]), array([ 0.2, 19.8]))
     """
 
     __slots__ = ("_cov", "_outcomes", "_shared", "epistemic_var", "mean", "noise_var")
@@ -63,10 +77,12 @@ class Prediction:
 
     @property
     def var(self) -> Array:
+        """The variance of a new observation: the epistemic one and the noise together."""
         return self.epistemic_var + self.noise_var
 
     @property
     def std(self) -> Array:
+        """The square root of `var`."""
         return np.sqrt(self.var)
 
     @property
@@ -140,7 +156,17 @@ class Prediction:
         return np.asarray(self.mean + score * np.sqrt(self.var if noise else self.epistemic_var))
 
     def interval(self, level: float = 0.95) -> tuple[Array, Array]:
-        """The central interval that holds a new observation with the probability `level`."""
+        """The central interval for a new observation.
+
+        Parameters
+        ----------
+        level : float, default 0.95
+            The probability that it holds the observation.
+
+        Returns
+        -------
+        low, high : ndarray
+        """
         if not 0 < level < 1:
             raise ValueError(f"level must lie between 0 and 1, such as 0.95, not {level}.")
         score = NormalDist().inv_cdf((1 - level) / 2)
@@ -151,14 +177,24 @@ class Prediction:
 
 
 class Moments:
-    """The noise-free output under Gaussian inputs.
+    """The moments of the noise-free output under Gaussian inputs.
 
-    `mean`, `var` and `std` are (n, Y), `cov` is (n, Y, Y), and `cross_cov`, between inputs and
-    outputs, is (n, X, Y). If they were asked for, `layers` has the same for each layer's units.
+    Attributes
+    ----------
+    mean, var : ndarray of shape (n, Y)
+        Of each output at each point.
+    cross_cov : ndarray of shape (n, X, Y)
+        The covariance between inputs and outputs.
+    method : str
+        "closed form", "quasi-Monte Carlo" or "layer-wise moments".
+    layers : tuple of Moments
+        The same for each layer's units, if they were asked for.
 
-    `method` is "closed form", "quasi-Monte Carlo" or "layer-wise moments". `error` (n,) bounds that
-    of each output's mean and std, at 95% and over the std. It is NaN for layer-wise moments, whose
-    error is unknown.
+    Examples
+    --------
+    >>> net = tg.Network([tg.Gather([0, 0])], input_shape=(1,))
+    >>> net.propagate([1], std=2).cov[0].tolist()
+    [[4.0, 4.0], [4.0, 4.0]]
     """
 
     layers: tuple[Moments, ...] = ()
@@ -183,6 +219,7 @@ class Moments:
 
     @property
     def std(self) -> Array:
+        """(n, Y): the square root of ``var``."""
         return np.sqrt(self.var)
 
     def _add_variance(self, added: Array) -> None:
@@ -193,10 +230,15 @@ class Moments:
 
     @functools.cached_property
     def error(self) -> Array:
+        """(n,): a 95% bound on the error of each point's worst mean or std, over that std.
+
+        It is NaN for layer-wise moments, whose error is unknown.
+        """
         return np.full(len(self.mean), 0.0 if self.method == CLOSED_FORM else np.nan)
 
     @functools.cached_property
     def cov(self) -> Array:
+        """(n, Y, Y): the outputs' covariance."""
         return _diagonal_matrices(self.var)
 
     def __repr__(self) -> str:

@@ -13,7 +13,30 @@ KINDS: dict[str, type[Saved]] = {**NETWORKS, "Surrogate": Surrogate, "Classifier
 
 
 def load(path: str | os.PathLike[str]) -> Any:
-    """Open a model written by `save`. No code in the file is ever run."""
+    """Open a model that was saved by this version or an earlier one.
+
+    No code in the file is ever run.
+
+    Parameters
+    ----------
+    path : str or path-like
+        A file written by a model's ``save``.
+
+    Returns
+    -------
+    Model or Classifier
+
+    Raises
+    ------
+    ValueError
+        If the file is damaged, foreign, or from a newer version.
+
+    Examples
+    --------
+    >>> tg.Network([tg.Linear(3, 2)]).save("net.tagi")
+    >>> tg.load("net.tagi").layers
+    (Linear(3, 2),)
+    """
     with reading(path) as file:
         kind, state = read_archive(file)
         if kind not in KINDS:

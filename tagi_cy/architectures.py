@@ -53,7 +53,27 @@ def _resnet18(variational: bool) -> list[Layer]:
 
 
 def image_layers(name: str, *, variational: bool = False, classes: int = 10) -> list[Layer]:
-    """The layers of that name, for the input shape INPUT_SHAPES[name]."""
+    """The layers of one of the variational paper's networks.
+
+    Parameters
+    ----------
+    name : str
+        A key of ``INPUT_SHAPES``, which has the shape that the network takes.
+    variational : bool, default False
+        Whether the layers are for a `VariationalNetwork`.
+    classes : int, default 10
+        The number of outputs.
+
+    Returns
+    -------
+    list of Layer
+
+    Examples
+    --------
+    >>> layers = tg.architectures.image_layers("mnist-micro")
+    >>> tg.Network(layers, input_shape=tg.architectures.INPUT_SHAPES["mnist-micro"]).n_outputs
+    10
+    """
     one_of(name, "name", INPUT_SHAPES)
     layers, shape = _resnet18(variational) if name == "cifar-resnet18" else [], INPUT_SHAPES[name]
     for sizes in CONVOLUTIONS.get(name, ()):

@@ -1,8 +1,8 @@
 # Prediction and propagation from other Cython code, without the GIL and without allocation.
 #
-# Make an Evaluator(network) for each thread, with the GIL. Arrays are contiguous and row by row,
-# with X = n_inputs and Y = n_outputs. Each call returns 0, or 1 if a number in or out is not finite
-# or a variance is negative.
+# Make an Evaluator of a Network or a Surrogate for each thread, with the GIL. Arrays are contiguous
+# and row by row, with X = n_inputs and Y = n_outputs. Each call returns 0, or 1 if a number in or
+# out is not finite, a variance is negative or a category is unknown.
 
 cdef class Evaluator:
     cdef readonly Py_ssize_t n_inputs, n_outputs

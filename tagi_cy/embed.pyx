@@ -16,9 +16,11 @@ from tagi_cy._kernels.inference cimport predict as prediction
 from tagi_cy._kernels.inference cimport propagate as propagation_kernel
 from tagi_cy._kernels.ops.noise cimport Level
 from tagi_cy._kernels.simd.table cimport EXACT, Rule, count_blocks, matrix
+from tagi_cy.export.runtime cimport Runtime
 
 from tagi_cy._core.cubature import TOLERANCE, checked_tolerance, direction_numbers
 from tagi_cy._network import Network
+from tagi_cy.surrogate import Surrogate
 
 cnp.import_array()
 
@@ -45,15 +47,33 @@ cdef inline void wipe(State* state, int index) noexcept nogil:
 
 
 cdef class Evaluator:
-    """A float64 copy of a Network as it is now, and the memory for one thread to evaluate it.
-    Without `propagation` it has none for covariances, and `propagate` returns 1. `tolerance` is
-    that of `Network.propagate`."""
+    """A float64 copy of a model as it is now, and the memory for one thread to evaluate it.
+
+    Its methods, ``predict`` and ``propagate``, are for Cython: embed.pxd describes them.
+
+    Parameters
+    ----------
+    network : Network or Surrogate
+        A surrogate must have been fitted.
+    propagation : bool, default True
+        Without it there is no memory for covariances, and ``propagate`` returns 1.
+    tolerance : float or None, default 0.01
+        That of the model's own ``propagate``.
+
+    Examples
+    --------
+    >>> tg.embed.Evaluator(tg.Network([tg.Linear(3, 2)])).n_outputs
+    2
+    """
 
     def __cinit__(self, network, bint propagation=True, tolerance=TOLERANCE):
+        if isinstance(network, Surrogate):
+            self._owners = Runtime(network, propagation, tolerance)
+            self.n_inputs, self.n_outputs = network.n_inputs, network.n_outputs
+            return
         if not isinstance(network, Network):
             raise TypeError(
-                f"An Evaluator takes a Network, not {type(network).__name__}. For a Surrogate, "
-                "use tagi_cy.export_c."
+                f"An Evaluator takes a Network or a Surrogate, not {type(network).__name__}."
             )
         network = Network._rebuilt(network._state() | {"dtype": "float64", "copies": []})
         cdef Plan plan = network._plan
@@ -65,7 +85,7 @@ cdef class Evaluator:
         cdef State* state = <State*>cnp.PyArray_DATA(memory)
         cdef Team team = Team(1, 0, False, &state.cancellation)
         cdef Py_ssize_t block = cached_rows(plan, 256)
-        cdef Workspace space = borrow(plan, Needs(block, VARIANCES, 1, 1, 0, 0))
+        cdef Workspace space = borrow(plan, Needs(block, VARIANCES, 1, 1, 0, 0, 0))
         self._owners, self._state = [network, memory, space], state
         space.begin(team, rule)
         state.starts[0], state.ends[0] = space.lanes.slots[0].mean, end_of(space.memory)
@@ -85,7 +105,8 @@ cdef class Evaluator:
         job.tables.n, job.error = 1, &state.error
         job.tables.var = table(<double*>(state + 1), self.n_outputs)
         space = controlled.prepare(
-            job, plan, True, plan.var, network._calibration, directions, state.tolerance, 1
+            job, plan, network._single_plan(), True, plan.var, network._calibration, directions,
+            state.tolerance, 1,
         )
         self._owners += [space, directions]
         space.begin(team, rule)
@@ -96,6 +117,8 @@ cdef class Evaluator:
     cdef int predict(
         self, Py_ssize_t n, const double* x, double* mean, double* epistemic_var, double* noise_var
     ) noexcept nogil:
+        if self._state == NULL:
+            return (<Runtime>self._owners).predict(n, x, mean, epistemic_var, noise_var)
         cdef State* state = <State*>self._state
         cdef prediction.Job* job = &state.prediction
         cdef uint64_t mode = enter_kernel_mode()
@@ -114,6 +137,8 @@ cdef class Evaluator:
         self, const double* mean, const double* cov, double* mean_out, double* cov_out,
         double* cross_cov,
     ) noexcept nogil:
+        if self._state == NULL:
+            return (<Runtime>self._owners).propagate(mean, cov, mean_out, cov_out, cross_cov)
         cdef State* state = <State*>self._state
         cdef propagation_kernel.Job* job = &state.propagation.tables
         cdef Py_ssize_t width = self.n_inputs, size = self.n_outputs, i, j

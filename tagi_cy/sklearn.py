@@ -34,7 +34,30 @@ def _rows(estimator: Any, x: ArrayLike) -> Array:
 
 
 class TAGIRegressor(base.MultiOutputMixin, base.RegressorMixin, base.BaseEstimator):  # type: ignore[misc,name-defined]
-    """A `Surrogate`, which once fitted is `model_`. The settings are its own."""
+    """A `Surrogate` as a scikit-learn estimator.
+
+    Parameters
+    ----------
+    posterior, hidden, members, iterations, heteroscedastic
+        As for `Surrogate`.
+    noise_std : float, optional
+        The observations' noise. By default it is learned.
+    random_state : int, RandomState or None, default 0
+        Gives the model's seed.
+    n_threads : int, optional
+        The most threads to use.
+
+    Attributes
+    ----------
+    model_ : Surrogate
+        The fitted model, for the studies.
+
+    Examples
+    --------
+    >>> x = np.linspace(0, 3, 12)[:, None]
+    >>> tg.sklearn.TAGIRegressor().fit(x, 100 * np.sin(x[:, 0])).predict([[1.0]]).round()
+    array([84.])
+    """
 
     def __init__(
         self,
@@ -53,6 +76,19 @@ class TAGIRegressor(base.MultiOutputMixin, base.RegressorMixin, base.BaseEstimat
         self.noise_std, self.random_state, self.n_threads = noise_std, random_state, n_threads
 
     def fit(self, X: ArrayLike, y: ArrayLike) -> Self:
+        """Fit a new surrogate.
+
+        Parameters
+        ----------
+        X : array_like of shape (n, X)
+            The inputs, in any units.
+        y : array_like of shape (n,) or (n, Y)
+            The outputs.
+
+        Returns
+        -------
+        self
+        """
         x, y = validation.validate_data(
             self, X, y, multi_output=True, y_numeric=True, ensure_min_samples=2
         )
@@ -62,7 +98,19 @@ class TAGIRegressor(base.MultiOutputMixin, base.RegressorMixin, base.BaseEstimat
         return self
 
     def predict(self, X: ArrayLike, return_std: bool = False) -> Array | tuple[Array, Array]:
-        """The std is that of a new observation: epistemic variance and noise together."""
+        """Predict the outputs.
+
+        Parameters
+        ----------
+        X : array_like of shape (n, X)
+            The inputs, in any units.
+        return_std : bool, default False
+            Whether to add the std of a new observation, which has the noise too.
+
+        Returns
+        -------
+        ndarray, or a pair of them
+        """
         x = _rows(self, X)
         if not return_std:
             return self.model_.predict_mean(x)
@@ -71,7 +119,32 @@ class TAGIRegressor(base.MultiOutputMixin, base.RegressorMixin, base.BaseEstimat
 
 
 class TAGIClassifier(base.ClassifierMixin, base.BaseEstimator):  # type: ignore[misc,name-defined]
-    """A `Classifier` on a dense network and standardised inputs; once fitted it is `model_`."""
+    """A `Classifier` on a dense network and standardised inputs, as a scikit-learn estimator.
+
+    Parameters
+    ----------
+    hidden : tuple of int, default (64, 64)
+        The hidden layers' widths.
+    epochs : int, default 20
+        The number of passes over the rows.
+    batch_size : int, default 16
+        The rows of one step.
+    random_state : int, RandomState or None, default 0
+        Gives the model's seed.
+    n_threads : int, optional
+        The most threads to use.
+
+    Attributes
+    ----------
+    model_ : Classifier
+        The fitted model.
+
+    Examples
+    --------
+    >>> x = np.linspace(0, 10, 200)[:, None]
+    >>> tg.sklearn.TAGIClassifier().fit(x, x[:, 0] > 5).predict([[2], [8]]).tolist()
+    [False, True]
+    """
 
     def __init__(
         self,
@@ -86,6 +159,19 @@ class TAGIClassifier(base.ClassifierMixin, base.BaseEstimator):  # type: ignore[
         self.random_state, self.n_threads = random_state, n_threads
 
     def fit(self, X: ArrayLike, y: ArrayLike) -> Self:
+        """Fit a new classifier.
+
+        Parameters
+        ----------
+        X : array_like of shape (n, X)
+            The inputs, in any units.
+        y : array_like of shape (n,)
+            The labels.
+
+        Returns
+        -------
+        self
+        """
         x, labels = validation.validate_data(self, X, y)
         multiclass.check_classification_targets(labels)
         classes, codes = np.unique(labels, return_inverse=True)
@@ -101,9 +187,31 @@ class TAGIClassifier(base.ClassifierMixin, base.BaseEstimator):  # type: ignore[
         return self
 
     def predict_proba(self, X: ArrayLike) -> Array:
+        """The probability of each class.
+
+        Parameters
+        ----------
+        X : array_like of shape (n, X)
+            The inputs, in any units.
+
+        Returns
+        -------
+        ndarray of shape (n, classes)
+        """
         x = _rows(self, X)
         return self.model_.predict_proba(self.scaling_.standardise(x))
 
     def predict(self, X: ArrayLike) -> Any:
+        """Each row's most probable label.
+
+        Parameters
+        ----------
+        X : array_like of shape (n, X)
+            The inputs, in any units.
+
+        Returns
+        -------
+        ndarray of shape (n,)
+        """
         best = self.predict_proba(X).argmax(axis=1)
         return self.classes_[best]

@@ -22,7 +22,22 @@ def _prior_var(x: Array) -> Array:
 
 
 def nngp_kernel(a: Array, b: Array) -> Array:
-    """The process's covariance between the rows of a and of b."""
+    """The covariance of the Gaussian process of a wide ReLU network.
+
+    Parameters
+    ----------
+    a, b : ndarray of shape (n, X) and (m, X)
+        Two sets of points.
+
+    Returns
+    -------
+    ndarray of shape (n, m)
+
+    Examples
+    --------
+    >>> tg.testbed.nngp_kernel(np.eye(3), np.eye(3)[:2]).shape
+    (3, 2)
+    """
     result, std_a, std_b = a @ b.T, np.sqrt(_prior_var(a)), np.sqrt(_prior_var(b))
     for rows in check.slabs(len(a), 16 * len(b)):
         scale = np.outer(std_a[rows], std_b)
@@ -36,11 +51,35 @@ def nngp_kernel(a: Array, b: Array) -> Array:
 
 @final
 class Problem:
-    """`x` and `y` are ratio · n_inputs noisy rows from one draw of the process. `mean` and `std`
-    are its exact noise-free posterior at the points `test_x`.
+    """Noisy rows from one draw of a Gaussian process, and its exact posterior.
 
-    With `reference="authors"` they are the reference of the variational network's authors, which
-    takes the noise variance to be the kernel's mean diagonal times the true one.
+    Parameters
+    ----------
+    n_inputs : int
+        The number of inputs.
+    ratio : int
+        The number of rows for each input.
+    noise_std : float
+        The std of their noise.
+    seed : int, default 0
+        Of the draw and the points.
+    n_test : int, default 1000
+        The number of points at which the posterior is known.
+    reference : {"exact", "authors"}, default "exact"
+        "authors" gives the reference of the variational network's authors, which takes the noise
+        variance to be the kernel's mean diagonal times the true one.
+
+    Attributes
+    ----------
+    x, y : ndarray
+        The rows to train on.
+    test_x, mean, std : ndarray
+        The test points, and the noise-free posterior there.
+
+    Examples
+    --------
+    >>> tg.testbed.Problem(3, 10, 0.1).x.shape
+    (30, 3)
     """
 
     def __init__(
@@ -78,8 +117,17 @@ class Problem:
         return cholesky(cov.T, True, True, check_finite=False)
 
     def score(self, model: Any) -> float:
-        """The mean KL(reference ‖ model) of a fitted model, on its noise-free variance. It may be
-        anything whose `predict(x)` has a `mean` and an `epistemic_var`."""
+        """The mean KL(reference ‖ model) over the test points, on the noise-free variance.
+
+        Parameters
+        ----------
+        model : Model
+            Or anything whose ``predict(x)`` has a ``mean`` and an ``epistemic_var``.
+
+        Returns
+        -------
+        float
+        """
         p = model.predict(self.test_x)
         mean, var = (np.reshape(a, len(self.mean)).astype(float) for a in (p.mean, p.epistemic_var))
         true, claimed = self.std + STD_FLOOR, np.sqrt(var) + STD_FLOOR

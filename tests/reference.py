@@ -1,6 +1,9 @@
 """The method in plain NumPy, written for clarity, for the kernels to be compared with."""
 
+import functools
+
 import numpy as np
+from scipy import ndimage
 from scipy.special import erfcx, expit, ndtr
 
 import tagi_cy as tg
@@ -8,14 +11,23 @@ import tagi_cy as tg
 NODES, WEIGHTS = np.polynomial.legendre.leggauss(24)
 # Pieces of the standard normal's range, and offsets that resolve a kink or GELU's curve.
 EDGES = np.linspace(-12, 12, 13)
-BREAKS = np.array([-9, -3, -1, 0, 1, 3, 9])
+BREAKS = np.array([-30, -9, -3, -1, 0, 1, 3, 9])
 SMOOTH = {
     tg.Tanh: lambda z: (np.tanh(z), 1 - np.tanh(z) ** 2),
     tg.Sigmoid: lambda z: (expit(z), expit(z) * expit(-z)),
     tg.Softplus: lambda z: (np.logaddexp(0, z), expit(z)),
     tg.SiLU: lambda z: (z * expit(z), expit(z) * (1 + z * expit(-z))),
     tg.Sine: lambda z: (np.sin(z), np.cos(z)),
+    tg.Mish: lambda z: (z * (t := np.tanh(np.logaddexp(0, z))), t + z * (1 - t * t) * expit(z)),
+    tg.TanhGELU: lambda z: by_complex_step(
+        lambda z: z / 2 * (1 + np.tanh((2 / np.pi) ** 0.5 * (z + 0.044715 * z**3))), z
+    ),
 }
+
+
+def by_complex_step(formula, z):
+    value = formula(z + 1e-100j)
+    return value.real, value.imag * 1e100
 
 
 def pdf(a):
@@ -34,6 +46,17 @@ def function(layer, z):
     """An activation's value and derivative."""
     if type(layer) in SMOOTH:
         return SMOOTH[type(layer)](z)
+    if isinstance(layer, tg.Exp):
+        return np.exp(z), np.exp(z)
+    if isinstance(layer, tg.ELU | tg.SELU):
+        alpha = layer.settings().get("alpha", 1.6732632423543772)
+        scale = 1 if isinstance(layer, tg.ELU) else 1.0507009873554805
+        below = np.minimum(z, 0)
+        value, slope = (
+            z - below + alpha * np.expm1(below),
+            np.where(z > 0, 1, alpha * np.exp(below)),
+        )
+        return scale * value, scale * slope
     if isinstance(layer, tg.GELU):
         return z * ndtr(z), ndtr(z) + z * pdf(z)
     slope = np.where(z > 0, 1.0, getattr(layer, "slope", 0.0))
@@ -149,26 +172,78 @@ def propagate(net, rule, m, cov, uncertain=True):
 
 
 def windows(x, layer, fill):
-    """(n, channels, height, width, down, across)."""
+    """(n, channels, *positions, *window)."""
     size, stride, pad = (
-        np.broadcast_to(layer.settings()[name], 2) for name in ("kernel_size", "stride", "padding")
+        np.broadcast_to(layer.settings()[name], x.ndim - 2)
+        for name in ("kernel_size", "stride", "padding")
     )
-    padded = np.pad(x, [(0, 0), (0, 0), [pad[0]] * 2, [pad[1]] * 2], constant_values=fill)
-    views = np.lib.stride_tricks.sliding_window_view(padded, size, (2, 3))
-    return views[:, :, :: stride[0], :: stride[1]]
+    padded = np.pad(x, [(0, 0), (0, 0), *zip(pad, pad, strict=True)], constant_values=fill)
+    views = np.lib.stride_tricks.sliding_window_view(padded, size, tuple(range(2, x.ndim)))
+    views = views[:, :, *(slice(None, None, step) for step in stride)]
+    return views.reshape(*views.shape[: x.ndim], -1)
 
 
-def by_channel(vector, x):
-    return np.reshape(vector, (-1, *[1] * (x.ndim - 2)))
+def by_channel(array, x):
+    return np.reshape(array, np.shape(array) + (1,) * (x.ndim - 1 - np.ndim(array)))
+
+
+def spread(layer, x, weights):
+    """A transposed convolution: each input pixel adds its kernel to the output."""
+    stride, pad, extra = (
+        np.broadcast_to(layer.settings()[name], x.ndim - 2)
+        for name in ("stride", "padding", "output_padding")
+    )
+    sides = (np.array(x.shape[2:]) - 1) * stride + weights.shape[2:] + extra
+    out = np.zeros((len(x), weights.shape[1], *sides))
+    for pixel in np.ndindex(x.shape[2:]):
+        patch = map(slice, pixel * stride, pixel * stride + weights.shape[2:], strict=True)
+        out[:, :, *patch] += np.tensordot(x[:, :, *pixel], weights, 1)
+    return out[:, :, *map(slice, pad, sides - pad, strict=True)]
 
 
 def weigh(layer, x, weights, biases=0.0):
     """A layer's product, with other weights than its own."""
-    if isinstance(layer, tg.Conv2d):
-        product = np.einsum("nchwij,ocij->nohw", windows(x, layer, 0), weights, optimize=True)
+    if isinstance(layer, tg.Conv1d | tg.Conv2d):
+        kernels = weights.reshape(*weights.shape[:2], -1)
+        product = np.einsum("nc...k,ock->no...", windows(x, layer, 0), kernels, optimize=True)
+    elif isinstance(layer, tg.ConvTranspose1d | tg.ConvTranspose2d):
+        product = spread(layer, x, weights)
     else:
-        product = x * by_channel(weights, x) if weights.ndim == 1 else x @ weights.T
+        product = x @ weights.T if isinstance(layer, tg.Linear) else x * by_channel(weights, x)
     return product + by_channel(biases, product)
+
+
+def routed(layer, x):
+    """Through a layer that moves or mixes units with fixed weights."""
+    settings = layer.settings()
+    if isinstance(layer, tg.Slice):
+        kept = slice(settings["start"], settings["stop"], settings["step"])
+        return x[:, *[slice(None)] * settings["axis"], kept]
+    if isinstance(layer, tg.Gather):
+        taken = x.reshape(len(x), -1)[:, settings["indices"]]
+        return taken if settings["weights"] is None else (taken * settings["weights"]).sum(1)
+    zoom = 1, 1, *np.broadcast_to(settings["scale"], x.ndim - 2)
+    order = settings["mode"] == "linear"
+    return ndimage.zoom(x, zoom, order=order, mode="nearest", grid_mode=True)
+
+
+def normalised(layer, x):
+    axes = 1 if isinstance(layer, tg.Softmax) else tuple(range(1, 1 + layer.weight_mean.ndim))
+    if isinstance(layer, tg.Softmax):
+        return np.exp(x) / np.exp(x).sum(axes, keepdims=True)
+    x = x - x.mean(axes, keepdims=True) * isinstance(layer, tg.LayerNorm)
+    return x / np.sqrt(np.mean(x**2, axes, keepdims=True) + 1e-5)
+
+
+def linearised(function, m, s, step):
+    """Its values, and the variances that its derivatives give."""
+    moves = step * np.eye(m[0].size).reshape(-1, *m.shape[1:])
+    if isinstance(step, complex):
+        slopes = [function(point + moves).imag / step.imag for point in m]
+    else:
+        slopes = [function(moves)] * len(m)
+    variances = [np.tensordot(var.ravel(), j**2, 1) for var, j in zip(s, slopes, strict=True)]
+    return function(m), np.array(variances)
 
 
 def image_moments(layers, m, s):
@@ -177,22 +252,28 @@ def image_moments(layers, m, s):
         if isinstance(layer, tg.BatchNorm):
             spread = by_channel(layer.running_var, m) + 1e-5
             m, s = (m - by_channel(layer.running_mean, m)) / np.sqrt(spread), s / spread
-        if isinstance(layer, tg.Linear | tg.Conv2d | tg.BatchNorm):
+        elif isinstance(layer, tg.LayerNorm | tg.RMSNorm | tg.Softmax):
+            m, s = linearised(functools.partial(normalised, layer), m, s, 1e-100j)
+        if "weight" in layer.shapes():
             w, v, b, c = parameters(layer)
             m, s = weigh(layer, m, w, b), weigh(layer, m**2 + s, v, c) + weigh(layer, s, w**2)
-        elif isinstance(layer, tg.Flatten):
-            m, s = m.reshape(len(m), -1), s.reshape(len(m), -1)
-        elif isinstance(layer, tg.AvgPool2d):
-            m, s = windows(m, layer, 0).mean(axis=(4, 5)), windows(s, layer, 0)
-            s = s.mean(axis=(4, 5)) / np.prod(s.shape[4:])
-        elif isinstance(layer, tg.MaxPool2d):
-            m, s = (
-                a.reshape(*a.shape[:4], -1)
-                for a in (windows(m, layer, -np.inf), windows(s, layer, 0))
-            )
+        elif isinstance(layer, tg.Flatten | tg.Reshape):
+            m, s = (a.reshape(len(a), *layer.settings().get("shape", [-1])) for a in (m, s))
+        elif isinstance(layer, tg.Slice | tg.Gather | tg.Upsample):
+            m, s = linearised(functools.partial(routed, layer), m, s, 1.0)
+        elif isinstance(layer, tg.AvgPool1d | tg.AvgPool2d):
+            m, s = windows(m, layer, 0).mean(-1), windows(s, layer, 0)
+            s = s.mean(-1) / s.shape[-1]
+        elif isinstance(layer, tg.MaxPool1d | tg.MaxPool2d):
+            m, s = windows(m, layer, -np.inf), windows(s, layer, 0)
             m, s = (np.take_along_axis(a, m.argmax(-1)[..., None], -1)[..., 0] for a in (m, s))
         elif isinstance(layer, tg.Residual):
             m, s = np.add(image_moments(layer.layers, m, s), image_moments(layer.shortcut, m, s))
-        else:
+        elif isinstance(layer, tg.Concatenate):
+            m, s = np.concatenate([image_moments(each, m, s) for each in layer.branches], 2)
+        elif isinstance(layer, tg.PReLU):
+            w, v = (by_channel(a.astype(float), m) for a in (layer.slope_mean, layer.slope_var))
+            m, s = np.where(m > 0, (m, s), (w * m, w**2 * s + v * (m**2 + s)))
+        elif not isinstance(layer, tg.Softmax):
             m, s, _ = activate(layer, "linear", m, s)
     return m, s

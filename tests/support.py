@@ -100,6 +100,51 @@ IMAGE_NETWORKS = {
         (2, 4, 3),
         [_block(2, 2), tg.Residual([_block(2, 3), _block(3, 2)]), tg.Flatten(), tg.Linear(24, 2)],
     ),
+    "decoder": (
+        (3,),
+        [
+            *(tg.Linear(3, 24), tg.PReLU(), tg.Reshape((4, 2, 3))),
+            *(tg.ConvTranspose2d(4, 3, (3, 2), 2, (1, 0), (1, 0)), tg.PReLU(3)),
+            *(tg.Upsample((1, 2), "linear"), tg.Slice(1, None, 3, axis=2), tg.Conv2d(3, 1, 3)),
+        ],
+    ),
+    "sequences": (
+        (2, 9),
+        [
+            *(tg.Conv1d(2, 5, 3, 2, 1), tg.ELU(0.7), tg.MaxPool1d(2, 1), tg.RMSNorm(5)),
+            *(tg.Mish(), tg.ConvTranspose1d(5, 2, 3, 2), tg.Upsample(3), tg.AvgPool1d(4, 3, 1)),
+        ],
+    ),
+    "skips": (
+        (2, 4, 4),
+        [
+            tg.Concatenate(
+                [
+                    [],
+                    [tg.Conv2d(2, 3, 2, 2), tg.SELU(), tg.ConvTranspose2d(3, 2, 2, 2)],
+                    [tg.PReLU(2), tg.Residual([tg.ConvTranspose2d(2, 2, 3, 1, 1)]), tg.Slice(1, 2)],
+                ]
+            ),
+            *(tg.LayerNorm((5, 4, 4)), tg.Conv2d(5, 3, 3), tg.Softmax(), tg.Rescale((3, 2, 2))),
+        ],
+    ),
+    "units": (
+        (5,),
+        [
+            *(tg.Linear(5, 19), tg.Residual([tg.LayerNorm(19), tg.Linear(19, 19), tg.TanhGELU()])),
+            tg.Gather(np.arange(12).reshape(2, 6) ** 2 % 19, np.linspace(-1, 1, 12).reshape(2, 6)),
+            *(tg.Concatenate([[tg.Softmax()], [tg.RMSNorm(6), tg.Exp()]]), tg.Linear(12, 2)),
+        ],
+    ),
+    "larger than a tile, transposed": (
+        (530, 3, 2),
+        [
+            tg.ConvTranspose2d(530, 3, 7, 6),
+            tg.GELU(),
+            tg.ConvTranspose2d(3, 31, 3),
+            tg.AvgPool2d(9),
+        ],
+    ),
     "larger than a tile": (
         (31, 14, 12),
         [tg.Conv2d(31, 3, 3), tg.GELU(), tg.Conv2d(3, 530, 4, 4), tg.Flatten(), tg.Linear(3180, 2)],

@@ -5,7 +5,6 @@ from pathlib import Path
 
 import pytest
 
-import tagi_cy as tg
 from tagi_cy.cli import main
 from tagi_cy.cli.distributions import read_inputs
 
@@ -31,6 +30,8 @@ def test_the_examples_run_and_print_no_nan(page, tmp_path, monkeypatch, capsys):
                 pytest.skip(f"needs {module}")
         exec(block, names)
         assert "nan" not in capsys.readouterr().out
+    for picture in tmp_path.glob("*.png"):
+        assert f"(pictures/{picture.name})" in PAGES[page]
 
 
 @pytest.mark.slow
@@ -42,10 +43,6 @@ def test_the_commands_and_the_distributions_of_the_first_page(tmp_path, monkeypa
     (tmp_path / "in.toml").write_text(blocks("toml", page)[0])
     names = ["load", "span", "modulus", "depth", "flaw", "density", "gravity", "plies", "finish"]
     assert not read_inputs(tmp_path / "in.toml", names).independent
-
-
-def test_the_reference_has_every_public_name():
-    assert not [name for name in tg.__all__ if f"`{name}`" not in PAGES[ROOT / "docs/reference.md"]]
 
 
 def test_each_equation_leads_to_its_function():

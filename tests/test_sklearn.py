@@ -3,6 +3,8 @@ import pandas as pd
 import pytest
 from sklearn import preprocessing
 from sklearn.compose import TransformedTargetRegressor
+from sklearn.decomposition import PCA
+from sklearn.model_selection import GridSearchCV
 from sklearn.neural_network import MLPClassifier, MLPRegressor
 from sklearn.pipeline import make_pipeline
 from sklearn.utils.estimator_checks import parametrize_with_checks
@@ -75,9 +77,44 @@ def test_a_binary_classifier_gives_its_probability():
     assert_close(tg.from_sklearn(model).predict(X).mean, model.predict_proba(X)[:, 1], 1e-13)
 
 
-def test_what_has_no_layer_is_refused_by_name():
-    with pytest.raises(ValueError, match="softmax"):
-        tg.from_sklearn(mlp(MLPClassifier).fit(X, np.arange(80) % 3))
+def test_a_searched_classifier_of_several_classes_after_a_pca():
+    pipeline = make_pipeline(
+        preprocessing.StandardScaler(), PCA(2, whiten=True), mlp(MLPClassifier)
+    )
+    search = GridSearchCV(pipeline, {"mlpclassifier__activation": ["relu", "tanh"]}, cv=2)
+    frame = pd.DataFrame(30 * X + 5, columns=list("abc"))
+    net = tg.from_sklearn(search.fit(frame, np.arange(80) % 3))
+    assert_close(net.predict(frame[list("cab")]).mean, search.predict_proba(frame), 1e-12)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"func": np.log, "inverse_func": np.exp},
+        {"func": np.log1p, "inverse_func": np.expm1},
+        {"func": np.log10, "inverse_func": lambda z: 10**z},
+        {
+            "transformer": make_pipeline(preprocessing.FunctionTransformer(np.log, np.exp), PCA(2)),
+            "check_inverse": False,
+        },
+    ],
+    ids=["log", "log1p", "log10", "modes of logarithms"],
+)
+def test_transformed_targets(options):
+    model = TransformedTargetRegressor(mlp(), **options).fit(X, np.exp(3 * Y))
+    assert_close(tg.from_sklearn(model).predict(X).mean, model.predict(X), 1e-12)
+
+
+def test_what_would_be_another_network_is_refused():
+    class Clipped(MLPRegressor):
+        def predict(self, X):
+            return super().predict(X).clip(0)
+
+    with pytest.raises(ValueError, match="differs from the model"):
+        tg.from_sklearn(mlp(Clipped).fit(X, Y))
+    with pytest.raises(ValueError, match="square"):
+        roots = TransformedTargetRegressor(mlp(), func=np.sqrt, inverse_func=np.square)
+        tg.from_sklearn(roots.fit(X, Y + 2))
     with pytest.raises(ValueError, match="PowerTransformer"):
         tg.from_sklearn(make_pipeline(preprocessing.PowerTransformer(), mlp()).fit(X, Y))
     with pytest.raises(ValueError, match="not fitted"):

@@ -33,6 +33,21 @@ def convolutional(shape: tuple[int, ...], convolutions: list[tuple[int, ...]]) -
     return nn.Sequential(*layers, nn.Linear(channels * side * side, 10))
 
 
+def listed(shape: tuple[int, ...], parts: list) -> nn.Sequential:
+    """As `imported.TRAINED` has them. Padding one side doubles a transposed convolution's image."""
+    layers, width = [], 0
+    for part in parts:
+        if isinstance(part, str):
+            norm = "Norm" in part
+            layers += [getattr(nn, part)([width]), nn.ReLU()] if norm else [getattr(nn, part)()]
+        elif len(part) == 2:
+            layers, width = [*layers, nn.Linear(*part)], part[1]
+        else:
+            first = {} if layers else {"in_width": shape[2], "in_height": shape[1]}
+            layers.append(nn.ConvTranspose2d(*part, stride=2, padding=1, padding_type=2, **first))
+    return nn.Sequential(*layers)
+
+
 class Peer:
     def __init__(self, net: nn.Sequential, batch: int) -> None:
         self.net = net

@@ -11,11 +11,11 @@ from tagi_cy._kernels.core.plan import Plan
 from tagi_cy._runtime.limits import require_memory
 from tagi_cy._runtime.simd import kernel_table
 from tagi_cy._utils.types import RULES, Array
-from tagi_cy._utils.validation import one_of, whole_number
-from tagi_cy.layers import Activation, Flatten, Layer, Linear
-from tagi_cy.layers._base import MAX_WIDTH, Builder, Shape, assign, shape_after, walk
-from tagi_cy.layers._image import transpose
+from tagi_cy._utils.validation import one_of
+from tagi_cy.layers import Activation, Flatten, Layer, Linear, Rescale
+from tagi_cy.layers._base import Builder, Shape, assign, checked_shape, shape_after, walk
 from tagi_cy.layers._priors import starting_values
+from tagi_cy.layers._routing import transpose
 
 MAX_LAYERS = 1000
 
@@ -26,7 +26,7 @@ def dense_layers(widths: Sequence[int], activation: Layer) -> list[Layer]:
 
 
 def is_dense(layers: Sequence[Layer]) -> bool:
-    return all(isinstance(layer, Linear | Activation) for layer in layers)
+    return all(isinstance(layer, Linear | Rescale | Activation) for layer in layers)
 
 
 def checked_input_shape(layers: Sequence[Layer], given: Sequence[int] | None) -> Shape:
@@ -38,12 +38,7 @@ def checked_input_shape(layers: Sequence[Layer], given: Sequence[int] | None) ->
         given = next((layer.input_shape() for layer in first), None)
         if given is None:
             raise ValueError("A network that does not start with a Linear layer needs input_shape.")
-    if np.ndim(given) != 1 or len(given) not in (1, 3):
-        raise ValueError(
-            f"input_shape must be (number of inputs,) or (channels, height, width), not {given}."
-        )
-    shape = tuple(whole_number(side, "input_shape") for side in given)
-    whole_number(math.prod(shape), "The number of inputs", most=MAX_WIDTH)
+    shape = checked_shape(given, "input_shape")
     try:
         shape_after(layers, shape)
     except ValueError as error:

@@ -66,10 +66,12 @@ class LayeredModel(SavedModel):
 
     @property
     def layers(self) -> tuple[Any, ...]:
+        """The network's own layers, whose arrays are its parameters."""
         return self._layers
 
     @property
     def input_shape(self) -> Shape:
+        """The shape of one row of inputs."""
         return self._shape
 
     @property
@@ -82,6 +84,7 @@ class LayeredModel(SavedModel):
 
     @property
     def dtype(self) -> np.dtype[Any]:
+        """The precision of training and prediction."""
         return self._dtype
 
     @property
@@ -112,19 +115,19 @@ class LayeredModel(SavedModel):
         mean, std = self._flattened(mean, "mean"), self._flattened(std, "std")
         return read_gaussian(mean, cov, std, self._n_inputs, self.input_names, self._n_threads)
 
-    def _twin_plan(self, name: str, builder: Builder) -> Plan:
-        """A float64 plan with today's parameters, which is compiled once. A sampled network's
-        variances are only its prior's, and stay out of it."""
+    def _twin_plan(self, name: str, builder: Builder, dtype: DTypeLike = np.float64) -> Plan:
+        """A plan with today's parameters, which is compiled once. A sampled network's variances are
+        only its prior's, and stay out of it, as do all in float32."""
         if name not in self._twins:
             layers = [layer.copy() for layer in self._layers]
-            plan = compile_plan(layers, self._shape, check.FLOATS[0], builder=builder)
-            if builder.sampled:
-                plan.var[:] = 0
+            for layer in walk(layers):
+                layer.arrays = dict.fromkeys(layer.arrays, np.zeros(()))
+            plan = compile_plan(layers, self._shape, np.dtype(dtype), builder=builder)
             pairs = [
                 (twin.arrays[key], array)
                 for own, twin in zip(walk(self._layers), walk(layers), strict=True)
                 for key, array in own.arrays.items()
-                if key.endswith("mean") or not builder.sampled
+                if key.endswith("mean") or not (builder.sampled or dtype is np.float32)
             ]
             self._twins[name] = plan, pairs
         plan, pairs = self._twins[name]
@@ -166,14 +169,37 @@ class LayeredModel(SavedModel):
         checkpoint: PathLike | None = None,
         checkpoint_seconds: float = 60,
     ) -> Self:
-        """Train on shuffled passes over x (n, X) and y (n, Y) or (n,), from today's parameters.
+        """Train on shuffled passes over the rows, from the current parameters.
 
-        `noise_std` is one number, or one for each output, row or entry; None learns it.
-        `skip_failed` leaves out the rows with NaN or infinity and counts them in `n_skipped`.
+        Parameters
+        ----------
+        x : array_like of shape (n, X)
+            The inputs, which should be of order one. Images may keep their shape.
+        y : array_like of shape (n, Y) or (n,)
+            The outputs, likewise.
+        noise_std : array_like, optional
+            The observations' noise: one number, or one for each output, row or entry. By default it
+            is learned.
+        epochs : int, default 50
+            The number of passes.
+        batch_size : int, default 16
+            The rows of one step.
+        skip_failed : bool, default False
+            Whether to leave out the rows with NaN or infinity, and count them in ``n_skipped``.
+        progress : bool, default True
+            Whether a long call shows a bar on a terminal.
+        comm : mpi4py.MPI.Intracomm, optional
+            Each rank passes its own rows, and gives `batch_size` of them to each step.
+        local_steps : int, default 1
+            The steps that each rank of a `Network` takes alone, between merges.
+        checkpoint : str or path-like, optional
+            A file from which the same call resumes.
+        checkpoint_seconds : float, default 60
+            It is written after an epoch, if it is this old.
 
-        With an mpi4py `comm`, each rank passes its own rows and gives `batch_size` of them to each
-        step; a `Network` may take `local_steps` between merges. A `checkpoint` file is written
-        after an epoch if the last is `checkpoint_seconds` old, and the same call resumes from it.
+        Returns
+        -------
+        self
         """
         ranks = ALONE if comm is None else Ranks(comm)
         epochs = ranks.together(lambda: check.whole_number(epochs, "epochs"))
@@ -221,7 +247,30 @@ class LayeredModel(SavedModel):
         progress: bool = True,
         comm: Any = None,
     ) -> Self:
-        """One pass over the rows, in order, from today's parameters. Arguments as in `fit`."""
+        """Train on one pass over the rows, in order, from the current parameters.
+
+        Parameters
+        ----------
+        x : array_like of shape (n, X)
+            The inputs, which should be of order one. Images may keep their shape.
+        y : array_like of shape (n, Y) or (n,)
+            The outputs, likewise.
+        noise_std : array_like, optional
+            The observations' noise: one number, or one for each output, row or entry. By default it
+            is learned.
+        batch_size : int, default 16
+            The rows of one step.
+        skip_failed : bool, default False
+            Whether to leave out the rows with NaN or infinity, and count them in ``n_skipped``.
+        progress : bool, default True
+            Whether a long call shows a bar on a terminal.
+        comm : mpi4py.MPI.Intracomm, optional
+            Each rank passes its own rows, and gives `batch_size` of them to each step.
+
+        Returns
+        -------
+        self
+        """
         ranks = ALONE if comm is None else Ranks(comm)
         settings = self._read((x, y, noise_std, skip_failed), batch_size, 1, False, ranks)
         self._accept(settings)

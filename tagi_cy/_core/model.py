@@ -20,7 +20,18 @@ from tagi_cy._utils.validation import whole_number
 
 
 class ReliabilityWarning(UserWarning):
-    """A result should not be taken at face value. A study's `notes` say the same."""
+    """A result should not be taken at face value. A study's `notes` say the same.
+
+    Examples
+    --------
+    To make it an error:
+
+    >>> import warnings
+    >>> with warnings.catch_warnings(action="error", category=tg.ReliabilityWarning):
+    ...     result = tg.propagate(lambda x: x[:, 0], tg.Inputs([stats.norm()]))
+    >>> len(result.notes)
+    0
+    """
 
 
 class FixedNetwork(Protocol):
@@ -28,6 +39,9 @@ class FixedNetwork(Protocol):
 
     @property
     def layers(self) -> tuple[Any, ...]: ...
+
+    @property
+    def input_shape(self) -> tuple[int, ...]: ...
 
     def propagate(self, mean: ArrayLike, cov: ArrayLike, *, tolerance: float | None) -> Moments: ...
 
@@ -65,7 +79,15 @@ class Saved(ABC):
         return cls._rebuilt(migrate(cls.__name__, state, version))
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the whole model to one file, which `tagi_cy.load` opens."""
+        """Write the whole model to one file, which `load` opens.
+
+        A failure leaves any earlier file whole.
+
+        Parameters
+        ----------
+        path : str or path-like
+            By convention its name ends in ``.tagi``.
+        """
         if not type(self).__module__.startswith("tagi_cy."):
             raise TypeError(
                 f"{type(self).__name__} is your own subclass, which a saved file cannot hold: "
@@ -86,6 +108,25 @@ class Model(ABC):
         Of everything random in training.
     n_threads : int, optional
         The most threads to use. It changes no result.
+
+    Examples
+    --------
+    >>> class Line(tg.Model):
+    ...     n_inputs = n_outputs = 1
+    ...
+    ...     def predict(self, x):
+    ...         return tg.Prediction(2 * np.asarray(x), 0 * np.asarray(x), 0 * np.asarray(x))
+    ...
+    ...     def jacobian(self, x):
+    ...         return np.full((len(x), 1, 1), 2.0)
+    ...
+    ...     def jacobian_var(self, x):
+    ...         return np.zeros((len(x), 1, 1))
+    ...
+    ...     def draw(self, seed):
+    ...         return self.predict_mean
+    >>> tg.propagate(Line(), tg.Inputs([stats.norm(1, 3)])).std.round(1)
+    array([6.])
     """
 
     def __init__(self, seed: int = 0, n_threads: int | None = None) -> None:
@@ -96,19 +137,60 @@ class Model(ABC):
 
     @abstractmethod
     def predict(self, x: ArrayLike) -> Prediction:
-        """The outputs at x (n, X)."""
+        """Predict the outputs, with their uncertainty.
+
+        Parameters
+        ----------
+        x : array_like of shape (n, X)
+            The inputs, a row for each point. A data frame's columns are matched by name.
+
+        Returns
+        -------
+        Prediction
+            Its arrays are (n, Y), or (n,) if y was one-dimensional.
+        """
 
     def predict_mean(self, x: ArrayLike) -> Array:
-        """The mean of `predict`, faster where the variance costs extra."""
+        """The mean of `predict`, which is faster where the variance costs extra.
+
+        Parameters
+        ----------
+        x : array_like of shape (n, X)
+            The inputs, a row for each point. A data frame's columns are matched by name.
+
+        Returns
+        -------
+        ndarray of shape (n, Y) or (n,)
+        """
         return self.predict(x).mean
 
     @abstractmethod
     def jacobian(self, x: ArrayLike) -> Array:
-        """(n, Y, X): the derivatives of the predicted mean."""
+        """The derivatives of the predicted mean.
+
+        Parameters
+        ----------
+        x : array_like of shape (n, X)
+            The inputs, a row for each point. A data frame's columns are matched by name.
+
+        Returns
+        -------
+        ndarray of shape (n, Y, X)
+        """
 
     @abstractmethod
     def jacobian_var(self, x: ArrayLike) -> Array:
-        """(n, Y, X): the epistemic variance of the derivatives."""
+        """The epistemic variance of the derivatives.
+
+        Parameters
+        ----------
+        x : array_like of shape (n, X)
+            The inputs, a row for each point. A data frame's columns are matched by name.
+
+        Returns
+        -------
+        ndarray of shape (n, Y, X)
+        """
 
     def layerwise(self) -> Layerwise | None:
         """The mean as one network, if it can be written so."""
@@ -119,7 +201,17 @@ class Model(ABC):
         return None
 
     def narrowed(self, outputs: Indices) -> Model | None:
-        """A model of just those outputs, if that is much cheaper than predicting them all."""
+        """A model of just some outputs, if that is much cheaper than predicting them all.
+
+        Parameters
+        ----------
+        outputs : sequence of int
+            Their positions.
+
+        Returns
+        -------
+        Model or None
+        """
         return None
 
     @property
@@ -128,7 +220,17 @@ class Model(ABC):
         return ()
 
     def variance_by_fidelity(self, x: ArrayLike) -> Array:
-        """(n, Y, fidelities): the epistemic variance that a run of each fidelity could remove."""
+        """The epistemic variance that a run of each fidelity could remove.
+
+        Parameters
+        ----------
+        x : array_like of shape (n, X)
+            The inputs, a row for each point. A data frame's columns are matched by name.
+
+        Returns
+        -------
+        ndarray of shape (n, Y, fidelities)
+        """
         return self.predict(x).epistemic_var.reshape(-1, self.n_outputs, 1)
 
     def kept_runs(self) -> KeptRuns | None:
@@ -153,11 +255,13 @@ class Model(ABC):
 
     @property
     @abstractmethod
-    def n_inputs(self) -> int: ...
+    def n_inputs(self) -> int:
+        """The number of inputs, X."""
 
     @property
     @abstractmethod
-    def n_outputs(self) -> int: ...
+    def n_outputs(self) -> int:
+        """The number of outputs, Y."""
 
     @property
     def flat(self) -> bool:
@@ -166,10 +270,22 @@ class Model(ABC):
 
     @abstractmethod
     def draw(self, seed: int) -> Callable[[ArrayLike], Array]:
-        """One function from the posterior, which can be called again at new points."""
+        """One function from the posterior.
+
+        Parameters
+        ----------
+        seed : int
+            Which one. The same seed gives the same function.
+
+        Returns
+        -------
+        callable
+            From x (n, X) to the noise-free outputs. It can be called again at new points.
+        """
 
     @property
     def seed(self) -> int:
+        """The seed of all that is random in the model."""
         return self._seed
 
     @property
@@ -190,6 +306,7 @@ class Model(ABC):
 
     @property
     def output_names(self) -> Names:
+        """The names of y's columns, if it had any."""
         return self._columns.output_names
 
     @property

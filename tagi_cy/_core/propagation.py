@@ -84,7 +84,8 @@ class Propagator:
     """How inputs are sent through a plan.
 
     Only the exact rule with `full` covariance has a `tolerance`. With `gains`, `cross_cov` holds
-    the factor J of cov(x, y) = cov(x) J. The `calibration` counts only if points are taken.
+    the factor J of cov(x, y) = cov(x) J. The `calibration` counts only if points are taken, as does
+    `single`, which gives the plan's float32 twin.
     """
 
     plan: Plan
@@ -94,6 +95,7 @@ class Propagator:
     tolerance: float | None = None
     calibration: Array | None = None
     gains: bool = False
+    single: Callable[[], Plan | None] = lambda: None
 
     @functools.cached_property
     def _parameter_var(self) -> NDArray[np.uint8]:
@@ -139,7 +141,8 @@ class Propagator:
         cov_in, parameter_var = inputs.cov if full else None, self._parameter_var
         scratch = kernel.scratch_bytes(plan, self.rule, n, full, cov_in is not None, threads)
         if method == BY_POINTS and scratch < 2**48:
-            scratch = controlled.scratch_bytes(plan, n, cov_in is not None, threads)
+            sizes = self.calibration is not None, n, cov_in is not None, threads
+            scratch = controlled.scratch_bytes(plan, parameter_var, *sizes)
         require_memory(
             8 * n * n_outputs * (2 + 2 * n_inputs + full * n_outputs) + scratch,
             f"Propagating {n:,} points through layers of up to {max(plan.widths):,} units",
@@ -152,7 +155,8 @@ class Propagator:
         work = n * (plan.work + full * plan.full_work) * 4
         if method == BY_POINTS and self.tolerance is not None:
             directions, error = direction_numbers(n_inputs, self.tolerance), np.empty(n)
-            job = plan, parameter_var, self.calibration, directions, self.tolerance, *arrays, error
+            settings = parameter_var, self.calibration, directions, self.tolerance
+            job = plan, self.single(), *settings, *arrays, error
             finite = run_kernel(controlled.propagate_within, 256 * work, n_threads, *job)
         else:
             pure = plan, self.rule, parameter_var, *arrays, self.gains

@@ -12,7 +12,13 @@ from tagi_cy._version import __version__
 
 
 def show_config() -> None:
-    """Print the instruction set, threads and BLAS that are in use."""
+    """Print the instruction set, threads and BLAS that are in use.
+
+    Examples
+    --------
+    >>> tg.show_config()
+    tagi_cy ...
+    """
     libraries = [
         f"{blas.internal_api} {blas.version} ({getattr(blas, 'architecture', 'any processor')})"
         for blas in blas_libraries()

@@ -73,7 +73,7 @@ class Command:
 
     Examples
     --------
-    >>> solver = Command(["echo", "sag = {load}"], outputs={"sag": r"sag = (\\S+)"})
+    >>> solver = tg.Command(["echo", "sag = {load}"], outputs={"sag": r"sag = (\\S+)"})
     >>> solver({"load": 2.5})
     {'sag': 2.5}
     """

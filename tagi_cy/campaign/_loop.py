@@ -394,6 +394,15 @@ def run(
     Returns
     -------
     Campaign
+
+    Examples
+    --------
+    >>> def simulator(run):
+    ...     return {"sag": run["load"] ** 2}
+    >>> inputs = tg.Inputs({"load": stats.uniform(1, 1)})
+    >>> campaign = tg.run(simulator, inputs, budget=8, folder="study", report=False)
+    >>> campaign.model.predict([1.5]).mean.round(2).ravel()
+    array([2.25])
     """
     if not callable(simulator) or not isinstance(inputs, Inputs):
         raise TypeError("run takes a function or a Command, and then a tagi_cy.Inputs.")

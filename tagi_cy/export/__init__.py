@@ -12,12 +12,20 @@ from urllib.parse import quote
 from tagi_cy._core.categories import Categories, codes_of
 from tagi_cy._core.cubature import TOLERANCE
 from tagi_cy._io.files import replacing
-from tagi_cy._kernels.simd.baseline import logistic_mixture
 from tagi_cy._network import Network
-from tagi_cy.export.tables import MOST_PROPAGATED, Tables, numbers
+from tagi_cy.export.tables import MOST_PROPAGATED, SourceTables
 from tagi_cy.surrogate import Surrogate
 
 MARK = "Written by tagi_cy.export_c. Export again rather than edit it."
+PARTS = "activations", "network", "members", "description", "committee", "propagation"
+# A header of such a name would hide the system's from every file that has its folder on the include
+# path. They are C's own, those that its libraries include in turn, and Fortran's module.
+RESERVED = """
+    assert complex ctype errno fenv float inttypes iso646 limits locale math setjmp signal stdalign
+    stdarg stdatomic stdbit stdbool stdckdint stddef stdint stdio stdlib stdnoreturn string tgmath
+    threads time uchar wchar wctype alloca endian features pthread sched strings unistd corecrt sal
+    vadefs vcruntime iso_c_binding
+"""
 
 
 def _listing(
@@ -37,8 +45,8 @@ def _listing(
     return "\n".join(lines)
 
 
-def _template(name: str) -> Template:
-    return Template(files(__name__).joinpath(f"{name}.in").read_text(encoding="ascii"))
+def _text(file: str) -> str:
+    return files(__name__).joinpath(file).read_text(encoding="ascii")
 
 
 def export_c(
@@ -48,11 +56,32 @@ def export_c(
     *,
     tolerance: float | None = TOLERANCE,
 ) -> list[Path]:
-    """Write `name`.h, `name`.c and `name`_module.f90, and return their paths.
+    """Write a model as C source, with a header and a Fortran module.
 
     The C is C99 that needs only libm, allocates nothing and keeps no state. It takes and gives the
-    model's own units. A file that an export did not write is never replaced. `tolerance` is that
-    of the model's `propagate`.
+    model's own units. A file that an export did not write is never replaced.
+
+    Parameters
+    ----------
+    model : Network or Surrogate
+        A network may have only dense layers, `Rescale`, and activations without parameters.
+    folder : str or path-like
+        It is made if need be.
+    name : str, default "tagi_model"
+        Of the files, the module and the functions: up to 40 small letters, digits and underscores.
+    tolerance : float or None, default 0.01
+        That of the model's ``propagate``.
+
+    Returns
+    -------
+    list of Path
+        The header, the source and the Fortran module.
+
+    Examples
+    --------
+    >>> net = tg.Network([tg.Linear(2, 8), tg.Tanh(), tg.Linear(8, 1)])
+    >>> [path.name for path in tg.export_c(net, "generated", "lift")]
+    ['lift.h', 'lift.c', 'lift_module.f90']
     """
     if not isinstance(model, Network | Surrogate):
         raise TypeError(
@@ -62,8 +91,9 @@ def export_c(
         raise ValueError(
             f"name must be up to 40 small letters, digits and _, from a letter on, not {name!r}."
         )
-    tables, x, y = Tables(model, tolerance), model.n_inputs, model.n_outputs
-    constants = dict(zip(("shares", "scales"), logistic_mixture(), strict=True))
+    if name in RESERVED.split():
+        raise ValueError(f"The name {name!r} belongs to C or Fortran. Try '{name}_model'.")
+    tables, x, y = SourceTables(model, tolerance), model.n_inputs, model.n_outputs
     values = {
         "mark": MARK,
         "name": name,
@@ -74,12 +104,7 @@ def export_c(
         "c_outputs": _listing(model.output_names, "y", y, " *", {}),
         "fortran_inputs": _listing(model.input_names, "x", x, "!", model.categories),
         "fortran_outputs": _listing(model.output_names, "y", y, "!", {}),
-        "activations": _template("activations.c").substitute(
-            {key: numbers(table) for key, table in constants.items()}
-        ),
-        "network": _template("network.c").template,
-        "members": _template("members.c").template,
-        "propagation": _template("propagation.c").template,
+        **{part: _text(f"{part}.inc") for part in PARTS},
         "data": tables.source(),
         **tables.sizes,
         "most_propagated": MOST_PROPAGATED,
@@ -95,6 +120,6 @@ def export_c(
     with contextlib.ExitStack() as drafts:  # the three files must match, so all are written first
         for path, template in paths.items():
             file = drafts.enter_context(replacing(path))
-            file.write(_template(template).substitute(values).encode("ascii"))
+            file.write(Template(_text(f"{template}.in")).substitute(values).encode("ascii"))
             file.flush()
     return list(paths)

@@ -1,23 +1,29 @@
-"""A tensor of another library's graph, as the layers that lead to it from the input."""
+"""The layers that lead from a network's input to some of its units. Paths form a tree, and where
+two of them meet again, what they do not have in common becomes the branches of one layer."""
 
+import itertools
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from tagi_cy._core.compile import MAX_LAYERS
 from tagi_cy._network import Network, at_means
-from tagi_cy._runtime.limits import require_memory
 from tagi_cy._utils.types import Array
-from tagi_cy.layers import AvgPool2d, BatchNorm, Conv2d, Flatten, Layer, Linear, Residual
-from tagi_cy.layers._base import Shape, shape_after
-from tagi_cy.layers._linear import Affine
+from tagi_cy.layers import Activation, Concatenate, Flatten, Layer, Linear, Reshape, Residual
+from tagi_cy.layers._base import Shape, shape_after, walk
+from tagi_cy.layers._linear import Affine, Transposed
+from tagi_cy.layers._normalisation import Rescale, Scaled
+from tagi_cy.layers._routing import Reshaping
+
+_serials = itertools.count()
 
 
 class UnsupportedError(ValueError):
     def __init__(self, what: object) -> None:
         super().__init__(f"tagi_cy has no layer for {what}.")
+        self.what = what
 
 
 def require(owner: object, **settings: tuple[Any, Any]) -> None:
@@ -27,125 +33,137 @@ def require(owner: object, **settings: tuple[Any, Any]) -> None:
             raise UnsupportedError(f"{owner} with {name}={given!r}")
 
 
-def _filled(layer: Affine, weights: Array, biases: Any) -> Affine:
+def filled(layer: Affine | Scaled, weights: Any, biases: Any) -> Layer:
     layer.weight_mean, layer.bias_mean = weights, 0.0 if biases is None else biases
     return layer
 
 
-@dataclass(frozen=True)
+def linear(weights: Array, biases: Any) -> Layer:
+    """`weights` is (out, in)."""
+    return filled(Linear(weights.shape[1], len(weights)), weights, biases)
+
+
+def _by_channel(*arrays: Array) -> list[Array] | None:
+    """If none of them varies over the pixels."""
+    tables = [a.reshape(len(a), -1) for a in arrays]
+    return [t[:, 0] for t in tables] if all((t == t[:, :1]).all() for t in tables) else None
+
+
 class Path:
-    start: Shape
-    layers: tuple[Layer, ...] = ()
-    # A scale and a shift by channel that wait to be folded into the next dense layer.
-    pending: tuple[Array, Array] | None = None
-
-    @property
-    def shape(self) -> Shape:
-        return shape_after(self.layers, self.start)
-
-    def with_scaling(self) -> Path:
-        if self.pending is None:
-            return self
-        if len(self.shape) == 1:
-            require_memory(40.0 * self.shape[0] ** 2, "A layer that scales each unit", "Use fewer.")
-            return self.dense(np.eye(self.shape[0]), None)
-        layer = BatchNorm(self.shape[0], epsilon=1e-30)
-        layer.weight_mean, layer.bias_mean = self.pending
-        return Path(self.start, (*self.layers, layer))
+    def __init__(
+        self, shape: Shape, parent: Path | None = None, layer: Layer | None = None
+    ) -> None:
+        self.shape, self.size, self.parent, self.layer = shape, math.prod(shape), parent, layer
+        self.serial = next(_serials)
+        self.count: int = parent.count + len(list(walk([layer]))) if parent and layer else 0
+        self._joins: dict[Path, tuple[Path, int, int]] = {}
+        if self.count > MAX_LAYERS:
+            raise UnsupportedError(f"a graph that comes to more than {MAX_LAYERS} layers")
 
     def then(self, layer: Layer) -> Path:
-        path = Path(self.start, (*self.with_scaling().layers, layer))
-        shape_after(path.layers, path.start)
-        return path
+        return Path(shape_after([layer], self.shape), self, layer)
 
-    def dense(self, weights: Array, biases: Any) -> Path:
-        """`weights` is (out, in)."""
-        if len(self.shape) > 1:
-            raise UnsupportedError("a dense layer along one side of an image")
-        if self.pending is not None:
-            scale, shift = self.pending
-            weights, biases = weights * scale, weights @ shift + (0 if biases is None else biases)
-        layer = _filled(Linear(weights.shape[1], len(weights)), weights, biases)
-        return replace(self, pending=None).then(layer)
+    def instead(self, layer: Layer) -> Path:
+        """With that in place of the last layer."""
+        assert self.parent is not None
+        return self.parent.then(layer)
 
-    def conv(self, weights: Array, biases: Any, stride: Any, padding: Any) -> Path:
-        n_out, n_in, down, across = weights.shape
-        return self.then(
-            _filled(Conv2d(n_in, n_out, (down, across), stride, padding), weights, biases)
-        )
-
-    def affine(self, scale: Any = 1.0, shift: Any = 0.0) -> Path:
-        """By channel. It is folded into a neighbouring layer where there is one."""
-        scale, shift = (
-            np.broadcast_to(np.ravel(a), self.shape[:1]).astype(float) for a in (scale, shift)
-        )
-        last = self.layers[-1] if self.layers else None
-        if isinstance(last, Affine):
-            weights = (last.weight_mean.T * scale).T
-            twin = _filled(type(last)(**last.settings()), weights, last.bias_mean * scale + shift)
-            return Path(self.start, (*self.layers[:-1], twin))
-        old_scale, old_shift = self.pending or (1, 0)
-        return replace(self, pending=(old_scale * scale, old_shift * scale + shift))
-
-    def normalised(self, weight: Any, bias: Any, mean: Array, var: Array, epsilon: float) -> Path:
-        scale = (1 if weight is None else weight) / np.sqrt(var + epsilon)
-        return self.affine(scale, (0 if bias is None else bias) - mean * scale)
-
-    def averaged(self) -> Path:
-        if len(self.shape) != 3:
-            raise UnsupportedError("a mean over anything but an image's pixels")
-        return self.then(AvgPool2d((self.shape[1], self.shape[2])))
-
-    def reshaped(self, shape: Sequence[int]) -> Path:
-        """To that shape of one row, in which a side may be −1."""
-        if tuple(shape) == self.shape:
+    def reshaped(self, shape: Shape) -> Path:
+        if shape == self.shape:
             return self
-        if tuple(shape) not in ((-1,), (math.prod(self.shape),)):
-            raise UnsupportedError(f"reshaping {self.shape} to {tuple(shape)}")
-        return self if len(self.shape) == 1 else self.then(Flatten())
+        if self.parent and isinstance(self.layer, Reshaping):
+            return self.parent.reshaped(shape)
+        return self.then(Reshape(shape) if shape[1:] else Flatten())
+
+    def absorbing(self, scale: Array, shift: Array) -> Path | None:
+        """With each unit's scale and shift folded into the last layer, if it can take them."""
+        last = self.layer
+        if not isinstance(last, Affine | Scaled):
+            return None
+        if last.bias_mean.shape != self.shape:
+            if (reduced := _by_channel(scale, shift)) is None:
+                return None
+            scale, shift = reduced
+        axis = isinstance(last, Transposed)
+        factors = np.expand_dims(scale, tuple(range(scale.ndim, last.weight_mean.ndim - axis)))
+        twin = type(last)(**last.settings())
+        return self.instead(
+            filled(twin, last.weight_mean * factors, last.bias_mean * scale + shift)
+        )
+
+    def rescaled(self, scale: Array, shift: Array) -> Path:
+        if (scale == 1).all() and not shift.any():
+            return self
+        weights, biases = _by_channel(scale, shift) or (scale, shift)
+        return self.absorbing(scale, shift) or self.then(
+            filled(Rescale(weights.shape), weights, biases)
+        )
+
+    def _ancestors(self) -> list[Path]:
+        """From the input to this one."""
+        paths = [self]
+        while paths[-1].parent:
+            paths.append(paths[-1].parent)
+        return paths[::-1]
+
+    def _fork(self, other: Path) -> tuple[Path, list[Any], list[Any]]:
+        """The last path that both pass, and the layers of each after it."""
+        ours, theirs = self._ancestors(), other._ancestors()
+        shared = sum(a is b for a, b in zip(ours, theirs, strict=False))
+        return ours[shared - 1], *([p.layer for p in each[shared:]] for each in (ours, theirs))  # type: ignore[return-value]
 
     def plus(self, other: Path) -> Path:
-        """What the two have in common, and then a residual block."""
-        short, long = sorted((self.with_scaling().layers, other.with_scaling().layers), key=len)
-        shared = next((k for k, layer in enumerate(short) if layer is not long[k]), len(short))
-        if shared == len(long):
-            return self.affine(2.0)
-        return Path(self.start, long[:shared]).then(Residual(long[shared:], short[shared:]))
+        if other is self:
+            return self.rescaled(np.full(self.shape, 2.0), np.zeros(self.shape))
+        fork, *branches = self._fork(other)
+        return fork.then(Residual(*sorted(branches, key=len, reverse=True)))
+
+    def beside(self, other: Path) -> tuple[Path, int, int]:
+        """A path with the units of both, and where each one's start in it."""
+        if other not in self._joins:
+            pair = self, other
+            if self.shape[1:] != other.shape[1:]:
+                pair = self.reshaped((self.size,)), other.reshaped((other.size,))
+            fork, *branches = pair[0]._fork(pair[1])
+            path = _stacked(fork, *branches) or fork.then(Concatenate(branches))
+            self._joins[other], other._joins[self] = (path, 0, self.size), (path, self.size, 0)
+        return self._joins[other]
 
     def network(self) -> Network:
-        return at_means(self.with_scaling().layers, self.start, None)
+        start, *paths = self._ancestors()
+        layers: list[Any] = [path.layer for path in paths]
+        if all(isinstance(layer, Reshaping) for layer in layers):
+            layers.append(filled(Rescale(self.shape[0]), 1, 0))
+        return at_means(layers, start.shape, None)
 
 
-def _by_channel(x: Path, constant: Any) -> Any:
-    if isinstance(constant, Path):
-        raise UnsupportedError("a product or quotient of two tensors")
-    sides = np.shape(constant)[::-1] + (1,) * len(x.shape)  # as broadcasting lines them up
-    if math.prod(sides) != sides[len(x.shape) - 1]:
-        raise UnsupportedError("arithmetic with a constant that varies over the rows or an image")
-    return constant
+def _stacked(fork: Path, *branches: list[Layer]) -> Path | None:
+    """Two dense layers with the same activation are one, whose covariance is then exact."""
+    if len(fork.shape) > 1:
+        return None
+    parts, ends = [], []
+    for branch in branches:
+        if branch and isinstance(first := branch[0], Linear):
+            parts.append((first.weight_mean, first.bias_mean))
+        ends.append(branch[bool(branch) and isinstance(branch[0], Linear) :])
+    same = repr(ends[0]) == repr(ends[1]) and all(isinstance(a, Activation) for a in ends[0])
+    if len(parts) < 2 or not same:
+        return None
+    path = fork.then(linear(*map(np.concatenate, zip(*parts, strict=True))))
+    for layer in ends[0]:
+        path = path.then(layer)
+    return path
 
 
-def _add(a: Any, b: Any) -> Path:
-    x, other = (a, b) if isinstance(a, Path) else (b, a)
-    return (
-        Path.plus(x, other) if isinstance(other, Path) else Path.affine(x, 1, _by_channel(x, other))
-    )
-
-
-def _multiply(a: Any, b: Any) -> Any:
-    x, other = (a, b) if isinstance(a, Path) else (b, a)
-    return x.affine(_by_channel(x, other)) if isinstance(x, Path) else a * b
-
-
-def _divide(a: Any, b: Any) -> Path:
-    if isinstance(b, Path):
-        raise UnsupportedError("a division by a tensor")
-    return Path.affine(a, 1 / _by_channel(a, b))
-
-
-ARITHMETIC: dict[str, Callable[..., Any]] = {
-    "add": _add,
-    "sub": lambda a, b: _add(a, _multiply(b, -1)),
-    "mul": _multiply,
-    "div": _divide,
-}
+def joined(paths: Sequence[Path]) -> tuple[Path, dict[Path, int]]:
+    """One path with the units of all, and where each one's start. Of several, the oldest are joined
+    first, so that a dense block reuses its earlier joins; and a bare input last, so that the
+    features of it can be stacked."""
+    order = list(paths)
+    if len(order) > 2:
+        order.sort(key=lambda path: (not path.parent and not path._joins, path.serial))
+    whole, starts = order[0], {order[0]: 0}
+    for path in order[1:]:
+        whole, old, new = whole.beside(path)
+        starts = {each: start + old for each, start in starts.items()} | {path: new}
+    return whole, starts

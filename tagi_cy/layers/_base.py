@@ -1,5 +1,6 @@
 """What every layer provides, and the assignable arrays of those that have parameters."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -11,7 +12,8 @@ from tagi_cy._kernels.core.operation import Operation
 from tagi_cy._utils import validation as check
 from tagi_cy._utils.types import RULES, Array, State
 
-# (units,), or an image's (channels, height, width). The kernels store images channels last.
+# (units,), a sequence's (channels, length), or an image's (channels, height, width). The kernels
+# store the channels last.
 Shape = tuple[int, ...]
 MAX_WIDTH = 2**26  # keeps every size that BLAS is given within its 32-bit integers
 
@@ -63,6 +65,17 @@ def shape_after(layers: Sequence[Layer], shape: Shape, word: str = "Layer") -> S
     return shape
 
 
+def checked_shape(given: Any, name: str) -> Shape:
+    if np.ndim(given) != 1 or not 1 <= len(given) <= 3:
+        raise ValueError(
+            f"{name} must be (units,), (channels, length) or (channels, height, width), "
+            f"not {given}."
+        )
+    shape = tuple(check.whole_number(side, name) for side in given)
+    check.whole_number(math.prod(shape), f"The number of units of {shape}", most=MAX_WIDTH)
+    return shape
+
+
 def checked_layers(layers: Any) -> tuple[Layer, ...]:
     given = tuple(layers)
     for index, layer in enumerate(given):
@@ -79,7 +92,15 @@ def walk(layers: Sequence[Layer]) -> Iterator[Layer]:
 
 
 class Layer(ABC):
-    """The base of every layer. A network works on its own copies of those that it is given."""
+    """The base of every layer.
+
+    A network works on its own copies of those that it is given.
+
+    Examples
+    --------
+    >>> isinstance(tg.ReLU(), tg.Layer)
+    True
+    """
 
     rules: ClassVar[tuple[str, ...]] = tuple(RULES)
 

@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 
 from tagi_cy.layers._base import Layer, Shape, walk
-from tagi_cy.layers._image import AvgPool2d, Flatten
 from tagi_cy.layers._linear import Linear
+from tagi_cy.layers._pooling import Pool
+from tagi_cy.layers._routing import Flatten
 
 
 def _heads_on_averages(layers: Sequence[Layer], shape: Shape) -> set[int]:
@@ -18,7 +19,7 @@ def _heads_on_averages(layers: Sequence[Layer], shape: Shape) -> set[int]:
             heads.add(id(layer))
         shape = layer.output_shape(shape)
         if not isinstance(layer, Flatten):
-            averaged = isinstance(layer, AvgPool2d) and shape[1:] == (1, 1)
+            averaged = isinstance(layer, Pool) and not layer.maximum and max(shape[1:]) == 1
     return heads
 
 

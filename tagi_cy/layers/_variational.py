@@ -117,7 +117,32 @@ class Variational(Weighted):
 
 @final
 class VariationalLinear(Variational):
-    """A dense variational layer. Its weights are (n_outputs, n_inputs)."""
+    """A dense layer that draws its outputs.
+
+    It gives output_activation(mean_activation(L(x)) + std_activation(L′(x)) · ε), for standard
+    normal ε.
+
+    Parameters
+    ----------
+    n_inputs, n_outputs : int
+        The numbers of units before and after it.
+    mean_activation, std_activation, output_activation : Activation, optional
+        Each is the identity by default.
+    std : float, optional
+        A constant std, in place of the learned one.
+    initial_std : float, default 0.1
+        The starting size of L′, over that of L.
+
+    Attributes
+    ----------
+    weight, bias, std_weight, std_bias : ndarray
+        Of L and of L′, in the shapes that `Linear` has.
+
+    Examples
+    --------
+    >>> tg.VariationalNetwork([tg.VariationalLinear(3, 2)]).layers[0].std_weight.shape
+    (2, 3)
+    """
 
     def __init__(
         self,
@@ -136,7 +161,32 @@ class VariationalLinear(Variational):
 
 @final
 class VariationalConv2d(Variational):
-    """A variational convolution, with the sizes of `Conv2d`."""
+    """A convolution that draws its outputs.
+
+    It gives output_activation(mean_activation(L(x)) + std_activation(L′(x)) · ε), for standard
+    normal ε.
+
+    Parameters
+    ----------
+    in_channels, out_channels, kernel_size, stride, padding
+        As for `Conv2d`.
+    mean_activation, std_activation, output_activation : Activation, optional
+        Each is the identity by default.
+    std : float, optional
+        A constant std, in place of the learned one.
+    initial_std : float, default 0.1
+        The starting size of L′, over that of L.
+
+    Attributes
+    ----------
+    weight, bias, std_weight, std_bias : ndarray
+        Of L and of L′, in the shapes that `Conv2d` has.
+
+    Examples
+    --------
+    >>> tg.VariationalNetwork([tg.VariationalConv2d(1, 2, 3)], input_shape=(1, 4, 4)).n_outputs
+    8
+    """
 
     def __init__(
         self,

@@ -39,8 +39,30 @@ def prediction(
 ) -> Any:
     """The mean along one input, with 95% bands with the noise and without.
 
-    The other inputs stay `at` a point. It and the `limits` default to the middle and the ends of
-    the training data.
+    Parameters
+    ----------
+    model : Model
+        A fitted one.
+    along : str or int, optional
+        The input, if there are several.
+    at : array_like of shape (X,), optional
+        Where the others stay; by default in the middle of the training data.
+    limits : pair of float, optional
+        The input's range; by default that of the training data.
+    output : str or int, optional
+        One of several outputs, by name or position.
+    ax : matplotlib.axes.Axes, optional
+        By default, those of a new figure.
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+
+    Examples
+    --------
+    >>> x = np.linspace(-1, 1, 100)
+    >>> net = tg.Network([tg.Linear(1, 9), tg.ReLU(), tg.Linear(9, 1)]).fit(x, x**2, epochs=5)
+    >>> ax = tg.plot.prediction(net, limits=(-2, 2))
     """
     study, bounds = Study.of(model, judge=False), model.bounds
     j, (k, name) = position(along, study.input_names, "along"), _output(study, output)
@@ -98,6 +120,11 @@ def curve(
     positions : array_like, optional
         (Y,): each output's time or place.
     ax : matplotlib.axes.Axes, optional
+
+    Examples
+    --------
+    >>> net = tg.Network([tg.Linear(2, 8), tg.ReLU(), tg.Linear(8, 5)])
+    >>> ax = tg.plot.curve(net, [0.5, 0.1])
     """
     if len((p := model.predict(x)).mean) != 1:
         raise ValueError(f"x must be one run, not {len(p.mean)}.")
@@ -134,8 +161,29 @@ def parity(
     output: Column = None,
     ax: Any = None,
 ) -> Any:
-    """Predicted against observed, with 95% intervals, for up to 2,000 unseen runs. Without
-    those, it shows a surrogate's cross-validation."""
+    """Predicted against observed, with 95% intervals, for up to 2,000 runs.
+
+    Parameters
+    ----------
+    model : Model
+        A fitted one.
+    x, y : array_like, optional
+        Runs that it has not seen. Without them, a surrogate's cross-validation is shown.
+    output : str or int, optional
+        One of several outputs, by name or position.
+    ax : matplotlib.axes.Axes, optional
+        By default, those of a new figure.
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+
+    Examples
+    --------
+    >>> x = np.linspace(-1, 1, 100)
+    >>> net = tg.Network([tg.Linear(1, 9), tg.ReLU(), tg.Linear(9, 1)]).fit(x, x**2, epochs=5)
+    >>> ax = tg.plot.parity(net, x + 0.01, (x + 0.01) ** 2)
+    """
     truth, at_score, name = _compared(model, x, y, output)
     low, mean, high = map(at_score, (-1.96, 0, 1.96))
     ax, shown = _axes(ax), slice(None, None, 1 + (len(truth) - 1) // MOST_POINTS)
@@ -163,8 +211,29 @@ def calibration(
     output: Column = None,
     ax: Any = None,
 ) -> Any:
-    """The share of unseen runs that each central interval holds, beside what chance allows.
-    Without those, it shows a surrogate's cross-validation."""
+    """The share of runs that each central interval holds, beside what chance allows.
+
+    Parameters
+    ----------
+    model : Model
+        A fitted one.
+    x, y : array_like, optional
+        Runs that it has not seen. Without them, a surrogate's cross-validation is shown.
+    output : str or int, optional
+        One of several outputs, by name or position.
+    ax : matplotlib.axes.Axes, optional
+        By default, those of a new figure.
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+
+    Examples
+    --------
+    >>> x = np.linspace(-1, 1, 100)
+    >>> net = tg.Network([tg.Linear(1, 9), tg.ReLU(), tg.Linear(9, 1)]).fit(x, x**2, epochs=5)
+    >>> ax = tg.plot.calibration(net, x + 0.01, (x + 0.01) ** 2)
+    """
     truth, at_score, name = _compared(model, x, y, output)
     levels, ax = np.linspace(0.01, 0.99, 99), _axes(ax)
     scores = (NormalDist().inv_cdf((1 + level) / 2) for level in levels)
@@ -183,7 +252,25 @@ def calibration(
 
 
 def history(network: LayeredModel, *, ax: Any = None) -> Any:
-    """The training error in each epoch of the latest fit, for up to ten outputs."""
+    """The training error in each epoch of the latest fit, for up to ten outputs.
+
+    Parameters
+    ----------
+    network : Network or a sampled network
+        One that has been through ``fit``.
+    ax : matplotlib.axes.Axes, optional
+        By default, those of a new figure.
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+
+    Examples
+    --------
+    >>> x = np.linspace(-1, 1, 100)
+    >>> net = tg.Network([tg.Linear(1, 9), tg.ReLU(), tg.Linear(9, 1)]).fit(x, x**2, epochs=5)
+    >>> ax = tg.plot.history(net)
+    """
     if not isinstance(network, LayeredModel) or len(network.history) == 0:
         raise ValueError("A history needs a Network or a sampled network that has been fitted.")
     errors, ax = network.history, _axes(ax)

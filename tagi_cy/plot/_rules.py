@@ -27,6 +27,11 @@ def correlation(moments: Moments, *, point: int = 0, ax: Any = None) -> Any:
     point : int
         Which of the propagated points.
     ax : matplotlib.axes.Axes, optional
+
+    Examples
+    --------
+    >>> net = tg.Network([tg.Linear(2, 8), tg.ReLU(), tg.Linear(8, 5)])
+    >>> ax = tg.plot.correlation(net.propagate([0, 0], std=1, layers=True).layers[1])
     """
     if not -len(moments.mean) <= point < len(moments.mean):
         raise ValueError(f"There is no point {point} among {len(moments.mean)}.")
@@ -45,6 +50,10 @@ def gains(*, ax: Any = None) -> Any:
     Parameters
     ----------
     ax : matplotlib.axes.Axes, optional
+
+    Examples
+    --------
+    >>> ax = tg.plot.gains()
     """
     unit, means, ax = Network([ReLU()], input_shape=(1,)), np.linspace(-4, 4, 400), _axes(ax)
     for rule, colour in RULE_COLOURS.items():
@@ -79,6 +88,11 @@ def error_by_depth(comparison: RuleComparison, *, error: str = "std", ax: Any = 
         From `tagi_cy.compare_rules`.
     error : {"mean", "std", "correlation"}
     ax : matplotlib.axes.Axes, optional
+
+    Examples
+    --------
+    >>> net = tg.Network([tg.Linear(2, 8), tg.ReLU(), tg.Linear(8, 5)])
+    >>> ax = tg.plot.error_by_depth(tg.compare_rules(net, [0, 0], std=1, samples=1024))
     """
     check.one_of(error, "error", ERRORS)
     depths = np.arange(len(comparison.layers))
@@ -109,6 +123,11 @@ def error_by_input_std(
     ax : matplotlib.axes.Axes, optional
     **options
         For `tagi_cy.compare_rules`.
+
+    Examples
+    --------
+    >>> net = tg.Network([tg.Linear(2, 8), tg.ReLU(), tg.Linear(8, 5)])
+    >>> ax = tg.plot.error_by_input_std(net, [0, 0], [0.1, 1])
     """
     check.one_of(error, "error", ERRORS)
     if len(stds) == 0 or min(stds) <= 0:

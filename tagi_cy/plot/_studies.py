@@ -28,7 +28,26 @@ MOST_CORNER = 10
 
 
 def distribution(result: Propagation, *, output: Column = None, ax: Any = None) -> Any:
-    """An output's density from `tagi_cy.propagate`, with its mean and its central 95%."""
+    """An output's density, with its mean and its central 95%.
+
+    Parameters
+    ----------
+    result : Propagation
+        From `tagi_cy.propagate`.
+    output : str or int, optional
+        One of several outputs, by name or position.
+    ax : matplotlib.axes.Axes, optional
+        By default, those of a new figure.
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+
+    Examples
+    --------
+    >>> inputs = tg.Inputs([stats.norm()] * 2)
+    >>> ax = tg.plot.distribution(tg.propagate(lambda x: x[:, 0] + abs(x[:, 1]), inputs))
+    """
     (k, name), ax = _output(result._study, output), _axes(ax)
     values = result._outcomes(np.array([k]))[:, 0]
     start, low, first, third, high, end = np.quantile(
@@ -80,7 +99,26 @@ def _bars(result: Shares, kinds: dict[str, tuple[str, str]], output: Column, ax:
 
 
 def sobol(indices: Indices, *, output: Column = None, ax: Any = None) -> Any:
-    """The first and total indices of the 20 inputs that matter most, with their intervals."""
+    """The first and total indices of the 20 inputs that matter most, with their intervals.
+
+    Parameters
+    ----------
+    indices : Indices
+        From `tagi_cy.sobol`.
+    output : str or int, optional
+        One of several outputs, by name or position.
+    ax : matplotlib.axes.Axes, optional
+        By default, those of a new figure.
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+
+    Examples
+    --------
+    >>> inputs = tg.Inputs([stats.norm()] * 2)
+    >>> ax = tg.plot.sobol(tg.sobol(lambda x: x[:, 0] + 2 * x[:, 1], inputs))
+    """
     return _bars(indices, {a: (a, f"{a}_interval") for a in ("first", "total")}, output, ax)
 
 
@@ -93,6 +131,11 @@ def shapley(effects: Effects, *, output: Column = None, ax: Any = None) -> Any:
         From `tagi_cy.shapley`.
     output : int or str, optional
     ax : matplotlib.axes.Axes, optional
+
+    Examples
+    --------
+    >>> inputs = tg.Inputs([stats.norm()] * 2)
+    >>> ax = tg.plot.shapley(tg.shapley(lambda x: x[:, 0] + 2 * x[:, 1], inputs))
     """
     return _bars(effects, {"Shapley effect": ("effects", "interval")}, output, ax)
 
@@ -107,6 +150,12 @@ def sobol_along(indices: Indices, *, positions: ArrayLike | None = None, ax: Any
     positions : array_like, optional
         (Y,): each output's time or place.
     ax : matplotlib.axes.Axes, optional
+
+    Examples
+    --------
+    >>> inputs = tg.Inputs([stats.norm()] * 2)
+    >>> indices = tg.sobol(lambda x: x[:, :1] + np.arange(5) * x[:, 1:], inputs)
+    >>> ax = tg.plot.sobol_along(indices)
     """
     first, total = np.atleast_2d(indices.first), np.atleast_2d(indices.total)
     along, shown = _positions(positions, len(total), ax := _axes(ax))
@@ -129,6 +178,12 @@ def pareto(front: Front, *, objectives: Sequence[Column] = (0, 1), ax: Any = Non
     objectives : pair
         Their names, or their positions among the front's.
     ax : matplotlib.axes.Axes, optional
+
+    Examples
+    --------
+    >>> inputs = tg.Inputs([stats.uniform(1, 3)])
+    >>> front = tg.pareto(lambda x: np.hstack([x, 1 / x]), inputs, {0: "min", 1: "min"}, n=5)
+    >>> ax = tg.plot.pareto(front)
     """
     names, ax, values = front.objectives, _axes(ax), front.values.T
     i, j = (position(key, names, "An objective") for key in objectives)
@@ -160,6 +215,11 @@ def corner(
     -------
     ndarray
         The grid of axes.
+
+    Examples
+    --------
+    >>> inputs = tg.Inputs([stats.norm()] * 2)
+    >>> axes = tg.plot.corner(tg.infer_inputs(lambda x: x.sum(axis=1), 1, inputs, 0.5))
     """
     names, samples = posterior.table().labels, np.hstack([posterior.samples, posterior.noise_std])
     shown = [k for k, column in enumerate(samples.T) if np.any(column != column[0])][:MOST_CORNER]

@@ -7,7 +7,8 @@ import numpy as np
 
 from tagi_cy._utils import validation as check
 from tagi_cy._utils.types import State
-from tagi_cy.layers import Activation, Layer
+from tagi_cy.layers import Layer
+from tagi_cy.layers._activations import Nonlinearity
 from tagi_cy.layers._base import walk
 from tagi_cy.sampled.network import SAMPLES, WEAK_PRIOR, Options, SampledNetwork
 from tagi_cy.sampled.parameters import Method
@@ -15,9 +16,28 @@ from tagi_cy.sampled.parameters import Method
 
 @final
 class BayesByBackprop(SampledNetwork):
-    """Independent Gaussian weights, drawn anew in each pass (Blundell and others, 2015).
+    """A network of independent Gaussian weights, drawn anew in each pass.
 
-    Their stds start at `initial_std` times the prior's. The layers show the means.
+    The method is that of Blundell and others (2015). The layers show the weights' means.
+
+    Parameters
+    ----------
+    layers : iterable of Layer
+        The network works on its own copies, and keeps any parameter that was assigned.
+    initial_std : float, default 0.5
+        The weights' starting std, over the prior's.
+    **options
+        The keywords that all sampled networks take. ``loss`` is "gaussian" (the default), "squared"
+        or "cross_entropy". ``learning_rate`` is Adam's, 0.001 by default. ``passes`` is the number
+        of draws in a step, and ``prior_weight`` multiplies the prior's cost. ``dtype``, ``seed``,
+        ``n_threads`` and ``input_shape`` are as for `Network`.
+
+    Examples
+    --------
+    >>> x = np.linspace(-1, 1, 200)
+    >>> net = tg.BayesByBackprop([tg.Linear(1, 30), tg.ReLU(), tg.Linear(30, 1)])
+    >>> net.fit(x, x**2, 0.05, epochs=5).sample([0.1, 0.7], samples=3).shape
+    (3, 2)
     """
 
     def __init__(
@@ -34,8 +54,29 @@ class BayesByBackprop(SampledNetwork):
 
 @final
 class MCDropout(SampledNetwork):
-    """Drops units at that `rate` after each activation layer, in prediction too (Gal and
-    Ghahramani, 2016)."""
+    """A network that drops units after each activation, in prediction too.
+
+    The method is that of Gal and Ghahramani (2016).
+
+    Parameters
+    ----------
+    layers : iterable of Layer
+        The network works on its own copies, and keeps any parameter that was assigned.
+    rate : float, default 0.05
+        The probability that a unit is dropped.
+    **options
+        The keywords that all sampled networks take. ``loss`` is "gaussian" (the default), "squared"
+        or "cross_entropy". ``learning_rate`` is Adam's, 0.001 by default. ``passes`` is the number
+        of draws in a step, and ``prior_weight`` multiplies the prior's cost. ``dtype``, ``seed``,
+        ``n_threads`` and ``input_shape`` are as for `Network`.
+
+    Examples
+    --------
+    >>> x = np.linspace(-1, 1, 200)
+    >>> net = tg.MCDropout([tg.Linear(1, 30), tg.ReLU(), tg.Linear(30, 1)])
+    >>> net.fit(x, x**2, 0.05, epochs=5).sample([0.1, 0.7], samples=3).shape
+    (3, 2)
+    """
 
     _usual_prior_weight = WEAK_PRIOR
 
@@ -44,7 +85,7 @@ class MCDropout(SampledNetwork):
     ) -> None:
         rate = check.real_number(rate, "rate", below=1)
         super().__init__(layers, Method(dropout=rate), **options)
-        if not any(isinstance(layer, Activation) for layer in walk(self._layers)):
+        if not any(isinstance(layer, Nonlinearity) for layer in walk(self._layers)):
             raise ValueError("MCDropout drops units after activation layers, and has none.")
 
     def _settings(self) -> State:
@@ -58,10 +99,32 @@ def _with_priors(kind: str, members: int, copies: int, scale: float, perturbatio
 
 @final
 class Ensemble(SampledNetwork):
-    """`members` networks with randomised priors (Osband, Aslanides and Cassirer, 2018).
+    """Several networks with randomised priors, each with its own noise on the targets.
 
-    Each is added to an untrained twin times `prior_scale`, and fits targets with noise of its
-    own, `perturbation` times the noise's std. The layers show the first member.
+    The method is that of Osband, Aslanides and Cassirer (2018). The layers show the first member.
+
+    Parameters
+    ----------
+    layers : iterable of Layer
+        The network works on its own copies, and keeps any parameter that was assigned.
+    members : int, default 30
+        The number of networks, at most 100.
+    prior_scale : float, default 3
+        The multiple of an untrained twin network that is added to the output.
+    perturbation : float, default 1
+        The std of the noise that is added to the targets, over that of their own.
+    **options
+        The keywords that all sampled networks take. ``loss`` is "gaussian" (the default), "squared"
+        or "cross_entropy". ``learning_rate`` is Adam's, 0.001 by default. ``passes`` is the number
+        of draws in a step, and ``prior_weight`` multiplies the prior's cost. ``dtype``, ``seed``,
+        ``n_threads`` and ``input_shape`` are as for `Network`.
+
+    Examples
+    --------
+    >>> x = np.linspace(-1, 1, 200)
+    >>> net = tg.Ensemble([tg.Linear(1, 30), tg.ReLU(), tg.Linear(30, 1)], members=3)
+    >>> net.fit(x, x**2, 0.05, epochs=5).sample([0.1, 0.7], samples=3).shape
+    (3, 2)
     """
 
     def __init__(
@@ -93,9 +156,34 @@ class Ensemble(SampledNetwork):
 
 @final
 class Hypermodel(SampledNetwork):
-    """Weights a + B z, for a standard normal z of `index_size` entries (Dwaracherla and others,
-    2020). Its prior function and perturbed targets are as an `Ensemble`'s, and linear in z. The
-    layers show a."""
+    """A network with the weights a + B z, for a standard normal index z.
+
+    The method is that of Dwaracherla and others (2020). The prior function and the targets' noise
+    are linear in z too. The layers show a.
+
+    Parameters
+    ----------
+    layers : iterable of Layer
+        The network works on its own copies, and keeps any parameter that was assigned.
+    index_size : int, default 20
+        The length of z.
+    prior_scale : float, default 1
+        The multiple of an untrained twin network that is added to the output.
+    perturbation : float, default 1
+        The std of the noise that is added to the targets, over that of their own.
+    **options
+        The keywords that all sampled networks take. ``loss`` is "gaussian" (the default), "squared"
+        or "cross_entropy". ``learning_rate`` is Adam's, 0.001 by default. ``passes`` is the number
+        of draws in a step, and ``prior_weight`` multiplies the prior's cost. ``dtype``, ``seed``,
+        ``n_threads`` and ``input_shape`` are as for `Network`.
+
+    Examples
+    --------
+    >>> x = np.linspace(-1, 1, 200)
+    >>> net = tg.Hypermodel([tg.Linear(1, 30), tg.ReLU(), tg.Linear(30, 1)])
+    >>> net.fit(x, x**2, 0.05, epochs=5).sample([0.1, 0.7], samples=3).shape
+    (3, 2)
+    """
 
     _usual_passes = 8
 

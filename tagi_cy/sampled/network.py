@@ -220,7 +220,19 @@ class SampledNetwork(LayeredModel):
         return (array[..., 0] if self.flat else array).astype(self._dtype, copy=False)
 
     def sample(self, x: ArrayLike, samples: int = SAMPLES) -> Array:
-        """(samples, n, Y): the outputs at each index. All rows share the indices."""
+        """The outputs at each of several indices.
+
+        Parameters
+        ----------
+        x : array_like of shape (n, X)
+            The inputs, a row for each point. A data frame's columns are matched by name.
+        samples : int, default 100
+            The number of indices. They are the same for all rows, and in every call.
+
+        Returns
+        -------
+        ndarray of shape (samples, n, Y)
+        """
         count, rows = self._count(samples), self._rows(x)
         size = self._dtype.itemsize * count * len(rows) * self.n_outputs
         require_memory(size, "The samples", "Take fewer samples, or pass fewer rows.")
@@ -256,9 +268,20 @@ class SampledNetwork(LayeredModel):
     def predict(
         self, x: ArrayLike, samples: int | None = SAMPLES, *, full_cov: bool = False
     ) -> Prediction:
-        """The mean and covariance over that many indices, the same in every call.
+        """The mean and covariance of the outputs over the index.
 
-        Past 16 outputs and 4 million entries, `cov` is kept only with `full_cov`.
+        Parameters
+        ----------
+        x : array_like of shape (n, X)
+            The inputs, a row for each point. A data frame's columns are matched by name.
+        samples : int, default 100
+            The number of indices. They are the same for all rows, and in every call.
+        full_cov : bool, default False
+            Whether to keep ``cov`` past 16 outputs and 4 million entries.
+
+        Returns
+        -------
+        Prediction
         """
         count, x = self._count(samples), self._rows(x)
         with_cov = self._wants_cov(len(x), full_cov)
@@ -307,7 +330,18 @@ class SampledNetwork(LayeredModel):
         return Layerwise(at_means(self._layers, self._shape, self._n_threads))
 
     def draw(self, seed: int) -> Callable[[ArrayLike], Array]:
-        """The network as it is now, at the index numbered `seed`, as a function of x (n, X)."""
+        """The network as it is now, at one index.
+
+        Parameters
+        ----------
+        seed : int
+            Which one. The same seed gives the same function.
+
+        Returns
+        -------
+        callable
+            From x (n, X) to the noise-free outputs. It can be called again at new points.
+        """
         index, twin = check.whole_number(seed, "seed", least=0, most=2**62), copy.deepcopy(self)
         return lambda x: twin._shaped(
             twin._over_slabs(x, twin.n_outputs, lambda rows: (twin._run(rows, 1, index)[0],))[0]

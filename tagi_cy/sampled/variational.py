@@ -1,7 +1,7 @@
 """The variational neural network of Oleksiienko, Tran and Iosifidis."""
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Literal, Unpack, final
 
 import numpy as np
@@ -15,19 +15,15 @@ from tagi_cy._network import at_means
 from tagi_cy._results import Moments, Prediction
 from tagi_cy._utils import validation as check
 from tagi_cy._utils.types import RULES, Array, State
-from tagi_cy.layers import Layer, Residual, Variational
+from tagi_cy.layers import Layer, Variational
 from tagi_cy.layers._base import Builder, walk
+from tagi_cy.layers._branches import rewritten
 from tagi_cy.sampled.network import SAMPLES, WEAK_PRIOR, Options, SampledNetwork, stored_cov
 from tagi_cy.sampled.parameters import Method
 
 
-def _plain(layers: Sequence[Layer]) -> list[Layer]:
-    result: list[Layer] = []
-    for layer in layers:
-        if isinstance(layer, Residual):
-            layer = Residual(_plain(layer.layers), _plain(layer.shortcut))
-        result += layer.at_mean() if isinstance(layer, Variational) else [layer]
-    return result
+def _plain(layer: Layer) -> list[Layer]:
+    return layer.at_mean() if isinstance(layer, Variational) else [layer]
 
 
 @functools.lru_cache(4)
@@ -44,14 +40,33 @@ def _offsets(seed: int, first: int, count: int, width: int) -> Array:
 
 @final
 class VariationalNetwork(CalibratedModel, SampledNetwork):
-    """Fixed weights, in layers that draw their outputs. Plain layers may stand between them.
+    """A network of fixed weights, in layers that draw their outputs.
 
-    The loss takes the mean output of a step's `passes`. The Gaussian loss also counts their
-    variance as part of the error's, which is what teaches the stds, so it defaults to 8 passes.
-    Layers of learned std feed `epistemic_var`, and those of constant std `noise_var`.
+    The method is that of Oleksiienko, Tran and Iosifidis. The loss takes the mean output of a
+    step's passes. The Gaussian loss also counts their variance as part of the error's, which is
+    what teaches the stds. Layers of learned std feed ``epistemic_var``, and those of constant std
+    ``noise_var``.
 
-    With `calibrate`, a `fit` under the Gaussian loss measures the error on rows that are set aside.
-    What the layers' variance lacks of it is added to the outputs, as an offset for each index.
+    Parameters
+    ----------
+    layers : iterable of Layer
+        At least one is a `VariationalLinear` or a `VariationalConv2d`.
+    calibrate : bool, default True
+        Whether a `fit` under the Gaussian loss measures the error on rows that it sets aside. What
+        the layers' variance lacks of it is added to the outputs.
+    **options
+        The keywords that all sampled networks take. ``loss`` is "gaussian" (the default), "squared"
+        or "cross_entropy". ``learning_rate`` is Adam's, 0.001 by default. ``passes`` is the number
+        of draws in a step, and ``prior_weight`` multiplies the prior's cost. ``dtype``, ``seed``,
+        ``n_threads`` and ``input_shape`` are as for `Network`.
+
+    Examples
+    --------
+    >>> x = np.linspace(-1, 1, 200)
+    >>> first = tg.VariationalLinear(1, 30, mean_activation=tg.ReLU())
+    >>> net = tg.VariationalNetwork([first, tg.VariationalLinear(30, 1)]).fit(x, x**2, epochs=5)
+    >>> net.predict([0.1, 0.7], samples=None).std.shape
+    (2,)
     """
 
     _shared_settings = "loss", "learning_rate", "passes", "prior_weight"
@@ -105,7 +120,7 @@ class VariationalNetwork(CalibratedModel, SampledNetwork):
         return values
 
     def layerwise(self) -> Layerwise:
-        return Layerwise(at_means(_plain(self._layers), self._shape, self._n_threads))
+        return Layerwise(at_means(rewritten(self._layers, _plain), self._shape, self._n_threads))
 
     def _layer_noise(self, rows: Array, values: Array, var: Array) -> Array:
         """With both kinds of layer, half the squared change when only the noise is drawn anew."""
@@ -129,8 +144,26 @@ class VariationalNetwork(CalibratedModel, SampledNetwork):
         covariance: Literal["full", "diagonal"] = "full",
         tolerance: float | None = TOLERANCE,
     ) -> Moments:
-        """The output's moments over the index and Gaussian inputs. The arguments are those of
-        `Network.propagate`."""
+        """The output's moments over the index and Gaussian inputs.
+
+        Parameters
+        ----------
+        mean : array_like of shape (n, X)
+            The inputs' mean at each point.
+        cov : array_like of shape (X, X) or (n, X, X), optional
+            Their covariance, which may be singular.
+        std : float, or array_like of shape (X,) or (n, X), optional
+            In place of `cov`, for independent inputs.
+        covariance : {"full", "diagonal"}, default "full"
+            "diagonal" drops every covariance between units, the inputs' too.
+        tolerance : float or None, default 0.01
+            Of each output's mean and std, over that std. With None, or in diagonal mode, moments
+            are only matched layer by layer.
+
+        Returns
+        -------
+        Moments
+        """
         check.one_of(covariance, "covariance", ("full", "diagonal"))
         inputs = self._gaussian(mean, cov, std)
         result = self._moments(inputs, covariance == "full", tolerance=tolerance)
@@ -142,7 +175,22 @@ class VariationalNetwork(CalibratedModel, SampledNetwork):
     def predict(
         self, x: ArrayLike, samples: int | None = SAMPLES, *, full_cov: bool = False
     ) -> Prediction:
-        """The mean and covariance over that many indices, or with None layer by layer."""
+        """The mean and covariance of the outputs over the index.
+
+        Parameters
+        ----------
+        x : array_like of shape (n, X)
+            The inputs, a row for each point. A data frame's columns are matched by name.
+        samples : int or None, default 100
+            The number of indices, which are the same in every call. With None, moments are matched
+            layer by layer.
+        full_cov : bool, default False
+            Whether to keep ``cov`` past 16 outputs and 4 million entries.
+
+        Returns
+        -------
+        Prediction
+        """
         if samples is not None:
             return super().predict(x, samples, full_cov=full_cov)
         x, width = self._rows(x), self.n_outputs

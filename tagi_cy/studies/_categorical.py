@@ -25,7 +25,9 @@ class Categorical:
 
     Examples
     --------
-    >>> inputs = Inputs({"material": Categorical(["steel", "brass"], [0.8, 0.2])})
+    >>> inputs = tg.Inputs({"material": tg.Categorical(["steel", "brass"], [0.8, 0.2])})
+    >>> sorted(inputs.sample(5)[:, 0])
+    ['brass', 'steel', 'steel', 'steel', 'steel']
     """
 
     def __init__(self, labels: Iterable[Any], probabilities: ArrayLike | None = None) -> None:

@@ -1,14 +1,13 @@
 """The variance that some Gaussian inputs explain, for a network of at most one hidden layer."""
 
-from collections.abc import Sequence
-
 import numpy as np
 
 from tagi_cy._core.model import FixedNetwork
 from tagi_cy._network import Network
 from tagi_cy._utils import validation as check
 from tagi_cy._utils.types import Array
-from tagi_cy.layers import Layer, Linear, Residual
+from tagi_cy.layers import Layer, Linear, Rescale
+from tagi_cy.layers._branches import rewritten
 from tagi_cy.studies._checks import Study
 from tagi_cy.studies._fixed_network import fixed_network
 from tagi_cy.studies._inputs import Inputs
@@ -16,17 +15,14 @@ from tagi_cy.studies._inputs import Inputs
 MOST_INPUTS = 512  # beyond which its covariances cost more than sampling
 
 
-def _doubled(layers: Sequence[Layer]) -> list[Layer]:
+def _doubled(layer: Layer) -> list[Layer]:
     """Two copies side by side."""
-    twins = list(layers)
-    for index, layer in enumerate(layers):
-        if isinstance(layer, Residual):
-            twins[index] = Residual(_doubled(layer.layers), _doubled(layer.shortcut))
-        elif isinstance(layer, Linear):
-            twin = twins[index] = Linear(2 * layer.n_inputs, 2 * layer.n_outputs)
-            twin.weight_mean = np.kron(np.eye(2), layer.weight_mean)
-            twin.bias_mean = np.tile(layer.bias_mean, 2)
-    return twins
+    if not isinstance(layer, Linear | Rescale):
+        return [layer]
+    weights = layer.weight_mean if isinstance(layer, Linear) else np.diag(layer.weight_mean)
+    twin = Linear(2 * weights.shape[1], 2 * len(weights))
+    twin.weight_mean, twin.bias_mean = np.kron(np.eye(2), weights), np.tile(layer.bias_mean, 2)
+    return [twin]
 
 
 class ClosedForm:
@@ -37,7 +33,7 @@ class ClosedForm:
     """
 
     def __init__(self, network: FixedNetwork, gap: float, mean: Array, cov: Array) -> None:
-        self.pair = Network(_doubled(network.layers), input_shape=(2 * len(mean),))
+        self.pair = Network(rewritten(network.layers, _doubled), input_shape=(2 * len(mean),))
         self.mean, self.cov, self.error = np.tile(mean, 2), cov, 2 * gap + 1e-12
         self.std = np.sqrt(np.diag(cov))
         self.variance = self.explained(np.ones((1, len(mean)), bool))[0]

@@ -23,7 +23,8 @@ class Empirical:
 
     Examples
     --------
-    >>> inputs = Inputs({"load": Empirical([4.1, 5.3, 4.8, 6.0])})
+    >>> tg.Inputs({"load": tg.Empirical([4.1, 5.3, 4.8, 6.0])}).box().tolist()
+    [[4.1], [6.0]]
     """
 
     def __init__(self, samples: ArrayLike) -> None:

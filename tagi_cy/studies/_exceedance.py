@@ -162,6 +162,13 @@ def exceedance(
     Returns
     -------
     Exceedance
+
+    Examples
+    --------
+    >>> inputs = tg.Inputs([stats.norm()] * 2)
+    >>> result = tg.exceedance(lambda x: 3 * x[:, 0] + 4 * x[:, 1], inputs, 20)
+    >>> print(f"{result.probability:.0e}, {result.reliability_index:.1f}")
+    3e-05, 4.0
     """
     check.one_of(system, "system", ("any", "all"))
     with Study.running("Exceedance", model, inputs, progress) as (study, inputs):

@@ -6,7 +6,7 @@ import numpy as np
 
 from tagi_cy._core.compile import is_dense
 from tagi_cy._core.model import FixedNetwork
-from tagi_cy.layers import Linear, Residual
+from tagi_cy.layers import Activation, Residual
 from tagi_cy.layers._base import walk
 from tagi_cy.studies._checks import Study
 from tagi_cy.studies._inputs import Inputs
@@ -21,8 +21,9 @@ def fixed_network(
     if inputs.gaussian_moments() is None or (form := study.model.layerwise()) is None:
         return None
     layers = [layer for layer in walk(form.network.layers) if not isinstance(layer, Residual)]
-    hidden = sum(not isinstance(layer, Linear) for layer in layers)
-    if form.before or form.after or not is_dense(layers) or hidden > most_hidden:
+    hidden = sum(isinstance(layer, Activation) for layer in layers)
+    dense = is_dense(layers) and len(form.network.input_shape) == 1
+    if form.before or form.after or not dense or hidden > most_hidden:
         return None
     x = inputs.sample(512, "random")
     mean = study.mean(x)

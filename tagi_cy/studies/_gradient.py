@@ -89,6 +89,11 @@ def gradient(
     Returns
     -------
     Gradient
+
+    Examples
+    --------
+    >>> tg.gradient(lambda x: x[:, 0] * x[:, 1], [[2.0, 3.0]]).mean.round(3)
+    array([[3., 2.]])
     """
     if not isinstance(x, Inputs):
         return _at_points(model, x)

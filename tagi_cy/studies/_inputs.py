@@ -43,7 +43,10 @@ class Inputs:
 
     Examples
     --------
-    >>> blend = Inputs([stats.uniform()] * 3, constraints=[LinearConstraint([1, 1, 1], 1, 1)])
+    >>> from scipy.optimize import LinearConstraint
+    >>> blend = tg.Inputs([stats.uniform()] * 3, constraints=[LinearConstraint([1, 1, 1], 1, 1)])
+    >>> np.allclose(blend.sample(5).sum(axis=1), 1)
+    True
     """
 
     def __init__(
@@ -76,7 +79,21 @@ class Inputs:
     def gaussian(
         cls, mean: ArrayLike, cov: ArrayLike, names: Sequence[str] | None = None
     ) -> Inputs:
-        """A multivariate Gaussian, which may be singular. A series for `mean` gives the names."""
+        """A multivariate Gaussian.
+
+        Parameters
+        ----------
+        mean : array_like of shape (X,)
+            A series also gives the names.
+        cov : array_like of shape (X, X)
+            It may be singular.
+        names : sequence of str, optional
+            The inputs' names.
+
+        Returns
+        -------
+        Inputs
+        """
         labels = tuple(getattr(mean, "keys", tuple)() if names is None else names)
         given = labels if labels and all(isinstance(label, str) for label in labels) else None
         centre = check.as_doubles(mean, "mean").ravel()
@@ -264,7 +281,13 @@ class Inputs:
         return np.asarray(x[moves.sum(axis=1).argmin()])
 
     def box(self) -> Array:
-        """(2, X): each input's support, or its 0.1% and 99.9% points where that is endless."""
+        """The range in which the studies of design choose each input.
+
+        Returns
+        -------
+        ndarray of shape (2, X)
+            Its support, or its 0.1% and 99.9% points where that is endless.
+        """
         return np.transpose([marginal.ends for marginal in self.marginals])
 
     @property

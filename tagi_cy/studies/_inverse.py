@@ -204,6 +204,12 @@ def infer_inputs(
     Returns
     -------
     Inference
+
+    Examples
+    --------
+    >>> posterior = tg.infer_inputs(lambda x: x[:, 0], 2, tg.Inputs([stats.norm()]), noise_std=1)
+    >>> posterior.mean.round(1), posterior.std.round(1)
+    (array([1.]), array([0.7]))
     """
     size = check.whole_number(effective_size, "effective_size", least=100, most=10**7)
     prior = _with_settings(prior, fixed := fixed or {})

@@ -113,6 +113,12 @@ def minimize(
     Returns
     -------
     Minimum
+
+    Examples
+    --------
+    >>> inputs = tg.Inputs([stats.uniform()] * 2)
+    >>> tg.minimize(lambda x: (x[:, 0] - 0.3) ** 2 - x[:, 1], inputs).x.round(2)
+    array([0.3, 1. ])
     """
     quantile, reliability = _level(quantile, "quantile"), _level(reliability, "reliability")
     if uncertain is None and (quantile or reliability):

@@ -141,6 +141,15 @@ def pareto(
     Returns
     -------
     Front
+
+    Examples
+    --------
+    >>> def beam(x):
+    ...     return {"mass": x[:, 0], "sag": 1 / x[:, 0]}
+    >>> inputs = tg.Inputs([stats.uniform(1, 3)])
+    >>> front = tg.pareto(beam, inputs, {"mass": "min", "sag": "min"}, n=5)
+    >>> front.values.prod(axis=1).round(3)
+    array([1., 1., 1., 1., 1.])
     """
     with Study.running("Pareto front", model, inputs, progress, ranges=False) as (study, inputs):
         count = len(goals := read_objectives(objectives, study.output_names))

@@ -110,7 +110,17 @@ class Inference(Result):
         study.check_range(x, "the posterior's samples")
 
     def quantile(self, levels: ArrayLike) -> Array:
-        """Each input's quantiles: (X,) for one level, and (levels, X) for several."""
+        """Each input's posterior quantiles.
+
+        Parameters
+        ----------
+        levels : float or array_like
+            Between 0 and 1.
+
+        Returns
+        -------
+        ndarray of shape (X,) or (levels, X)
+        """
         return np.asarray(np.quantile(self._x, np.asarray(levels, float), axis=0))
 
     @override

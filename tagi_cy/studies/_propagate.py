@@ -27,12 +27,21 @@ PLENTY = 2**14  # points
 
 
 class Propagation(Result):
-    """The outputs' `mean`, `var`, `std` and `cov`, where `var` is the sum of three parts:
-    `input_var`, from the inputs; `epistemic_var`, from the model; and `noise_var`.
+    """The outputs' distribution under uncertain inputs.
 
-    `method` says how they were found. `error` bounds that of the mean and of the input part's
-    std, at 95% and over that std; it is NaN for layer-wise moments, whose error is unknown. Of
-    a field, it holds for nine outputs in ten.
+    Attributes
+    ----------
+    mean, var, std : float or ndarray of shape (Y,)
+        Of each output, with the model's epistemic variance and the noise.
+    input_var, epistemic_var, noise_var : float or ndarray of shape (Y,)
+        The three parts of `var`.
+    method : str
+        How the mean and the input part were found.
+    error : float
+        A 95% bound on the error of the mean and of the input part's std, over that std. Of a field,
+        it holds for nine outputs in ten. It is NaN for layer-wise moments.
+    notes : list of str
+        Reasons not to take the result at face value.
     """
 
     _facts = "method", "error"
@@ -99,13 +108,24 @@ class Propagation(Result):
         return self._study.shaped(np.concatenate(values, axis=-1), -1)
 
     def quantile(self, levels: ArrayLike) -> Any:
-        """Each output's quantiles, by sampling. For far tails use `exceedance`."""
+        """Each output's quantiles, by sampling. For far tails use `exceedance`.
+
+        Parameters
+        ----------
+        levels : float or array_like
+            Between 0 and 1.
+
+        Returns
+        -------
+        ndarray
+        """
         return self._quantile(levels, len(self._cov))
 
     def _quantile_columns(self, count: int) -> dict[str, Any]:
         return dict(zip((f"{a:.1%}" for a in LEVELS), self._quantile(LEVELS, count), strict=True))
 
     def quantile_table(self) -> str:
+        """The usual quantiles of each output, as text."""
         columns = self._quantile_columns(MOST_SHOWN)
         return Table("quantiles", self._study.output_names, columns).text()
 
@@ -270,6 +290,13 @@ def propagate(
     Returns
     -------
     Propagation
+
+    Examples
+    --------
+    >>> inputs = tg.Inputs([stats.norm()] * 2)
+    >>> result = tg.propagate(lambda x: 10 + 3 * x[:, 0] + 4 * x[:, 1], inputs)
+    >>> print(f"{result.mean:.1f} ± {result.std:.1f}")
+    10.0 ± 5.0
     """
     check.one_of(method, "method", ("auto", "sampling", "layerwise"))
     checked_tolerance(tolerance)

@@ -216,6 +216,12 @@ def shapley(
     Returns
     -------
     Effects
+
+    Examples
+    --------
+    >>> inputs = tg.Inputs.gaussian([0, 0], [[1, 0.9], [0.9, 1]])
+    >>> tg.shapley(lambda x: x[:, 0], inputs).effects.round(1)
+    array([0.6, 0.4])
     """
     checked_tolerance(tolerance)
     with Study.running("Shapley effects", model, inputs, progress) as (study, inputs):

@@ -242,6 +242,7 @@ class Indices(Shares):
 
     @property
     def total_interval(self) -> tuple[Any, ...]:
+        """The same as `first_interval`, for the total indices."""
         return tuple(map(self._by_output, self._intervals[:, :, 1]))
 
     @functools.cached_property
@@ -288,6 +289,12 @@ def sobol(
     Returns
     -------
     Indices
+
+    Examples
+    --------
+    >>> inputs = tg.Inputs([stats.norm()] * 2)
+    >>> tg.sobol(lambda x: x[:, 0] + 2 * x[:, 1], inputs).first.round(2)
+    array([0.2, 0.8])
     """
     checked_tolerance(tolerance)
     with Study.running("Sobol' indices", model, inputs, progress) as (study, inputs):

@@ -258,6 +258,13 @@ def suggest(
         (n, X), in the order of the model's columns, with labels for categorical inputs.
     fidelity : ndarray
         (n,), only if `costs` is given.
+
+    Examples
+    --------
+    >>> x = np.array([0.0, 0.1, 0.2, 0.3, 0.7, 0.8, 0.9, 1.0])
+    >>> model = tg.Surrogate().fit(x, (x - 0.5) ** 2)
+    >>> tg.suggest(model, tg.Inputs([stats.uniform()]), 1, "minimum").round(1).tolist()
+    [[0.5]]
     """
     goal, n = checked_goal(goal, threshold), check.whole_number(n, "n", most=MOST_RUNS)
     with Study.running("Next runs", model, inputs, progress, judge=False) as (study, inputs):

@@ -77,6 +77,13 @@ class Surrogate(SavedModel):
         Of the folds and the starting weights.
     n_threads : int, optional
         The most threads to use. It changes no result.
+
+    Examples
+    --------
+    >>> x = np.linspace(0, 3, 12)
+    >>> model = tg.Surrogate().fit(x, 100 * np.sin(x))
+    >>> model.predict([1.0]).mean.round()
+    array([84.])
     """
 
     def __init__(
@@ -274,11 +281,21 @@ class Surrogate(SavedModel):
         fidelity: ArrayLike | None = None,
         skip_failed: bool = False,
     ) -> Self:
-        """Take in more runs. Arguments as in `fit`.
+        """Take in more runs.
 
-        A few runs that the model expected are absorbed, much faster than by fitting again, and
-        join `cross_validation` as it predicted them. Otherwise it fits again from all the runs.
-        With `skip_failed`, all the new runs may have failed.
+        A few runs that the model expected are absorbed, much faster than by fitting again, and join
+        `cross_validation` as it predicted them. Otherwise it fits again from all the runs.
+
+        Parameters
+        ----------
+        x, y, noise_std, gradients, fidelity : array_like
+            Of the new runs, as in `fit`. Pass `noise_std` and `fidelity` if `fit` had them.
+        skip_failed : bool, default False
+            As in `fit`. All the new runs may have failed.
+
+        Returns
+        -------
+        self
         """
         fitted, known = self._fitted, widened(self._columns, x, self.n_inputs)
         runs = self._read((x, y, noise_std, skip_failed), known, True)
@@ -307,10 +324,35 @@ class Surrogate(SavedModel):
         return self._fitted.over_rows(function, x, self._columns, self.n_threads)
 
     def predict(self, x: ArrayLike, *, fidelity: int | None = None) -> Prediction:
-        """The outputs at x (n, X), in the user's units, and by default at the highest fidelity."""
+        """Predict the outputs in their own units, with calibrated uncertainty.
+
+        Parameters
+        ----------
+        x : array_like of shape (n, X)
+            The inputs, a row for each point. A data frame's columns are matched by name.
+        fidelity : int, optional
+            The level to predict; the highest by default.
+
+        Returns
+        -------
+        Prediction
+        """
         return self._at(fidelity).predict(x, self._columns, self.n_threads)
 
     def predict_mean(self, x: ArrayLike, *, fidelity: int | None = None) -> Array:
+        """The mean of `predict`, which is much faster alone.
+
+        Parameters
+        ----------
+        x : array_like of shape (n, X)
+            The inputs, a row for each point. A data frame's columns are matched by name.
+        fidelity : int, optional
+            The level to predict; the highest by default.
+
+        Returns
+        -------
+        ndarray of shape (n, Y) or (n,)
+        """
         level = self._at(fidelity)
         return level.over_rows(level.mean, x, self._columns, self.n_threads)[0]
 
@@ -321,7 +363,6 @@ class Surrogate(SavedModel):
         return Narrowed(self, field, outputs) if isinstance(field := self._fitted, Field) else None
 
     def jacobian(self, x: ArrayLike) -> Array:
-        """(n, Y, X): the derivatives of the predicted mean."""
         return self._over_rows(self._fitted.jacobian, x)[0]
 
     def jacobian_var(self, x: ArrayLike) -> Array:
@@ -335,8 +376,25 @@ class Surrogate(SavedModel):
         std: ArrayLike | None = None,
         tolerance: float = TOLERANCE,
     ) -> Moments:
-        """The noise-free output's moments for Gaussian inputs. The arguments are those of
-        `Network.propagate`. `tagi_cy.propagate` takes any distribution."""
+        """The moments of the noise-free output for Gaussian inputs.
+
+        The function `tagi_cy.propagate` takes any distribution.
+
+        Parameters
+        ----------
+        mean : array_like of shape (n, X)
+            The inputs' mean at each point.
+        cov : array_like of shape (X, X) or (n, X, X), optional
+            Their covariance, which may be singular.
+        std : float, or array_like of shape (X,) or (n, X), optional
+            In place of `cov`, for independent inputs.
+        tolerance : float, default 0.01
+            Of each output's mean and std, over that std.
+
+        Returns
+        -------
+        Moments
+        """
         names, categories = self.input_names, self.categories
         mean = encode(check.by_name(mean, "mean", names), categories, self.n_inputs, names)
         inputs = read_gaussian(mean, cov, std, self.n_inputs, names, self.n_threads)
@@ -365,8 +423,20 @@ class Surrogate(SavedModel):
         return np.asarray(np.atleast_1d(self.cross_validation.q2))
 
     def draw(self, seed: int) -> Callable[[ArrayLike], Array]:
-        """One noise-free function from the posterior. Draws scatter about the mean of
-        `predict` by its `epistemic_var`."""
+        """One function from the posterior.
+
+        Draws scatter about the mean of `predict` by its ``epistemic_var``.
+
+        Parameters
+        ----------
+        seed : int
+            Which one. The same seed gives the same function.
+
+        Returns
+        -------
+        callable
+            From x (n, X) to the noise-free outputs. It can be called again at new points.
+        """
         fitted, columns = self._fitted, self._columns
         values = fitted.draw(np.random.default_rng(check.whole_number(seed, "seed", least=0)))
         return lambda x: fitted.over_rows(values, x, columns, self.n_threads)[0]
@@ -380,8 +450,23 @@ class Surrogate(SavedModel):
         fidelity: ArrayLike | None = None,
         skip_failed: bool = False,
     ) -> Validation:
-        """Scores on runs that the model has not seen, whose own `noise_std` may be given. If they
-        have a `fidelity`, those of the highest among them are scored."""
+        """Score the model on runs that it has not seen.
+
+        Parameters
+        ----------
+        x, y : array_like
+            The runs, as in `fit`.
+        noise_std : array_like, optional
+            Their own noise, if it is known.
+        fidelity : array_like, optional
+            Their levels. Those of the highest among them are scored.
+        skip_failed : bool, default False
+            Whether to leave out the runs with NaN or infinity.
+
+        Returns
+        -------
+        Validation
+        """
         runs = self._read((x, y, noise_std, skip_failed), self._columns, False)
         table = table_of(runs, fidelity=fidelity)
         table, fitted = table.at_level(level := table.levels()[-1]), self._at(level)

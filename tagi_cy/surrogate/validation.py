@@ -68,6 +68,13 @@ class Validation:
         The row numbers, from 0, of bad runs that were left out of the fit and of the scores.
     notes : tuple of str
         What the scores speak for, where the design needs that said.
+
+    Examples
+    --------
+    >>> x = np.linspace(0, 3, 12)
+    >>> model = tg.Surrogate().fit(x, 100 * np.sin(x))
+    >>> print(f"{model.cross_validation.q2:.1f}")
+    1.0
     """
 
     q2: Any

@@ -184,6 +184,7 @@ class Page(html.parser.HTMLParser):
         self.text += data
 
 
+@pytest.mark.slow
 def test_names_stay_text_in_the_report_and_in_csv(run, tmp_path):
     x = np.random.default_rng(0).uniform(size=(30, 2))
     frame = pd.DataFrame(np.column_stack([x, x @ [2, 1], x[:, 0]]), columns=[*HOSTILE, "-z"])

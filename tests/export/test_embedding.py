@@ -11,7 +11,16 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import IMAGE_NETWORKS, assert_close, dense, random_covariance, toy_data
+from support import (
+    IMAGE_NETWORKS,
+    assert_close,
+    dense,
+    everything,
+    random_covariance,
+    runs,
+    small_sampled,
+    toy_data,
+)
 
 import tagi_cy as tg
 from tagi_cy.embed import Evaluator
@@ -96,3 +105,40 @@ def test_a_call_allocates_nothing_and_ignores_later_training(calls):
     tracemalloc.stop()
     assert peak < 2000  # the caller's two memory views
     assert_close(out[0], expected, 1e-5)
+
+
+def surrogates():
+    x, y = runs(40, noise=0.1)
+    yield "runs", x, tg.Surrogate().fit(x, np.column_stack([y, np.exp(y / 40)]))
+    frame, y, more = everything()
+    yield "a field", np.array([[0.7, 0], [1.6, 2], [1, 1]]), tg.Surrogate().fit(frame, y, **more)
+
+
+@pytest.mark.slow
+def test_threads_evaluate_different_surrogates_as_python_does(calls):
+    def work(case):
+        name, x, model = case
+        evaluator, size = Evaluator(model), model.n_outputs
+        out, p = np.empty((3, len(x), size)), model.predict(x)
+        assert calls.predict(evaluator, x * np.nan, out) == 1
+        assert calls.predict(evaluator, x, out) == 0
+        for actual, expected in zip(out, (p.mean, p.epistemic_var, p.noise_var), strict=True):
+            assert_close(actual, expected, 1e-5)
+        cov = np.diag(np.var(x, axis=0) / 20 * ([1, 0] if name == "a field" else 1))
+        results = np.empty(size), np.empty((size, size)), np.empty((x.shape[1], size))
+        assert calls.propagate(evaluator, x[0], -cov, *results) == 1
+        assert calls.propagate(Evaluator(model, False), x[0], cov, *results) == 1
+        assert calls.propagate(evaluator, x[0], cov, *results) == 0
+        m = model.propagate(x[0], cov, tolerance=0.003)
+        errors = [results[0] - m.mean[0], np.sqrt(np.diag(results[1])) - m.std[0]]
+        assert np.all(np.abs(errors) < 0.013 * m.std[0])
+
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(work, list(surrogates()) * 2))
+
+
+def test_only_a_network_or_a_fitted_surrogate_is_taken():
+    with pytest.raises(TypeError, match="a Network or a Surrogate"):
+        Evaluator(small_sampled(tg.MCDropout))
+    with pytest.raises((ValueError, RuntimeError), match="fit"):
+        Evaluator(tg.Surrogate())

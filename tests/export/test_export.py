@@ -31,9 +31,9 @@ def run(*command, cwd):
 
 
 class Compiled:
-    def __init__(self, model, folder, **options):
+    def __init__(self, model, folder, more_flags=(), **options):
         header = tg.export_c(model, folder, **options)[0].read_text()
-        flags = "-std=c99", "-pedantic", "-O1", "-shared", "-fPIC"
+        flags = "-std=c99", "-pedantic", "-O1", "-shared", "-fPIC", *more_flags
         run("gcc", *flags, *STRICT, "tagi_model.c", "-lm", "-o", "model.so", cwd=folder)
         self.library = ctypes.CDLL(str(folder / "model.so"))
         self.work = [
@@ -111,7 +111,7 @@ def test_a_network_meets_the_tolerance(kind, tmp_path):
 
 @pytest.mark.parametrize(
     ("activation", "rule"),
-    ACTIVATIONS_AND_RULES + [(kind(), "exact") for kind in reference.SMOOTH],
+    ACTIVATIONS_AND_RULES + [(kind(), "exact") for kind in (*reference.SMOOTH, tg.SELU)],
     ids=str,
 )
 def test_a_network(activation, rule, tmp_path):
@@ -123,7 +123,52 @@ def test_a_network(activation, rule, tmp_path):
     )
 
 
-@pytest.mark.parametrize("activation", [tg.ReLU(), tg.GELU()], ids=str)
+def test_an_exponential_output_and_a_scale(tmp_path):
+    x, y = toy_data(200)
+    layers = [tg.Linear(3, 6), tg.ELU(0.5), tg.Linear(6, 2), tg.Exp(), tg.Rescale(2)]
+    check(tg.Network(layers).fit(x, np.exp(y), epochs=3), x, tmp_path)
+
+
+@pytest.mark.slow
+def test_fast_math_still_finds_what_is_not_finite(tmp_path):
+    net = dense([2, 5, 1], tg.Mish())
+    compiled = Compiled(
+        net,
+        tmp_path,
+        [
+            "-O3",
+            "-ffinite-math-only",
+            "-fassociative-math",
+            "-fno-trapping-math",
+            "-fno-signed-zeros",
+        ],
+    )
+    assert_close(compiled("mean", [[1, 2]], 1)[0], net.predict([1, 2]).mean[0], 1e-10)
+    for bad in np.nan, np.inf:
+        compiled("predict", [[bad, 0]], 1, 1, 1, status=1)
+        compiled("gradient", [[bad, 0]], 2, status=1)
+        compiled("propagate", [[bad, 0], np.eye(2)], 1, 1, 2, status=1)
+    for cov in [[np.nan, 0], [0, 1]], [[-1, 0], [0, 1]]:
+        compiled("propagate", [[0, 0], cov], 1, 1, 2, status=2)
+
+
+def test_a_name_compiles_or_is_refused(tmp_path):
+    net = dense([2, 1])
+    source = tg.export_c(net, tmp_path, "c_int")[1].read_text()
+    ours = set(re.findall(r"\b\w+_(?:mean|predict|gradient|propagate)(?=\()", source))
+    assert all(name.startswith("c_int_") for name in ours)
+    headers = run("gcc", "-M", "c_int.c", cwd=tmp_path)
+    for name in set(re.findall(r"include/([a-z]\w*)\.h", headers)):
+        with pytest.raises(ValueError, match="belongs to C"):
+            tg.export_c(net, tmp_path, name)
+    for name in "c_int", "c_double", "x", "status", "work", "a" * 40:
+        paths = tg.export_c(net, tmp_path, name)
+        if shutil.which("gfortran"):
+            run("gfortran", "-std=f2008", "-c", paths[2], cwd=tmp_path)
+
+
+@pytest.mark.parametrize("activation", [tg.ReLU(), tg.GELU(), tg.SELU(), tg.Mish()], ids=str)
+@pytest.mark.slow
 def test_fixed_weights_whose_units_are_wholly_correlated(activation, tmp_path):
     net = dense([1, 30, 2], activation).layerwise().network
     net.layers[0].weight_mean *= 4

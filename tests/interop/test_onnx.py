@@ -1,5 +1,7 @@
 """Graphs written node by node, against ONNX's own evaluator."""
 
+import itertools
+
 import numpy as np
 import pytest
 from support import assert_close
@@ -33,21 +35,62 @@ def written(folder, nodes, opset=18, shape=(3,), **constants):
         ([PRODUCT, node("Unsqueeze", ["b"], ["c"], axes=[0]), node("Sub", ["c", "z"], ["y"])], 11),
         ([PRODUCT, node("Dropout", ["z", "", "off"], ["y"])], 18),
         ([node("Transpose", ["w"], ["t"]), node("MatMul", ["x", "t"], ["y"])], 13),
+        ([node("Einsum", ["w", "x"], ["y"], equation="ik,...i->...k")], 18),
+        ([PRODUCT, node("Sum", ["z", "x", "b"], ["y"])], 13),
+        (
+            [
+                *(PRODUCT, node("Reshape", ["z", "column"], ["c"]), node("Tanh", ["c"], ["t"])),
+                *(node("Mul", ["t", "b"], ["m"]), node("Reshape", ["m", "nine"], ["y"])),
+            ],
+            18,
+        ),
     ],
-    ids=["Gemm", "an older operator set", "Dropout", "a computed constant"],
+    ids=[
+        "Gemm",
+        "an older operator set",
+        "Dropout",
+        "a computed constant",
+        "Einsum",
+        "Sum",
+        "a column",
+    ],
 )
 def test_it_follows_the_specification(nodes, opset, tmp_path):
-    path = written(tmp_path, nodes, opset, w=W, b=B, off=False)
+    path = written(tmp_path, nodes, opset, w=W, b=B, off=False, column=[-1, 1], nine=[-1, 9])
     (expected,) = reference.ReferenceEvaluator(str(path)).run(None, {"x": X})
     assert_close(tg.from_onnx(path).predict(X).mean, expected, 1e-12)
 
 
+@pytest.mark.parametrize(
+    ("kind", "padding"),
+    [
+        *itertools.product(["Conv", "ConvTranspose", "AveragePool"], ["SAME_UPPER", "SAME_LOWER"]),
+        ("MaxPool", "SAME_UPPER"),  # the evaluator pads the wrong end for the other
+    ],
+)
+def test_padding_to_the_same_size(kind, padding, tmp_path):
+    inputs, x = ["x", "w"][: 1 + ("Conv" in kind)], RNG.normal(size=(2, 2, 6, 5))
+    nodes = [node(kind, inputs, ["y"], auto_pad=padding, kernel_shape=[3, 2], strides=[2, 1])]
+    path = written(tmp_path, nodes, shape=x.shape[1:], w=RNG.normal(size=(2, 2, 3, 2)))
+    (expected,) = reference.ReferenceEvaluator(str(path)).run(None, {"x": x})
+    assert_close(tg.from_onnx(path).predict_mean(x), expected.reshape(2, -1), 1e-12)
+
+
+@pytest.mark.parametrize(("kind", "dtype"), [("Div", np.int32), ("Sub", np.uint8)])
+def test_an_input_of_whole_numbers_is_refused(kind, dtype, tmp_path):
+    model = onnx.load(written(tmp_path, [node(kind, ["x", "two"], ["y"])], two=dtype(2)))
+    model.graph.input[0].type.tensor_type.elem_type = model.graph.initializer[0].data_type
+    onnx.save(model, tmp_path / "net.onnx")
+    with pytest.raises(ValueError, match=f"an input of the type {dtype.__name__.upper()}"):
+        tg.from_onnx(tmp_path / "net.onnx")
+
+
 REFUSED = {
-    "varies over the rows": [node("Gemm", ["x", "w", "column"], ["y"])],
-    "varies over the rows or": [PRODUCT, node("Mul", ["z", "column"], ["y"])],
+    "fails on 7 rows": [node("Gemm", ["x", "w", "column"], ["y"])],
+    "it fails on 7": [PRODUCT, node("Mul", ["z", "column"], ["y"])],
     "training_mode": [PRODUCT, node("Dropout", ["z", "", "on"], ["y"])],
     "RandomNormal": [node("RandomNormal", [], ["r"], shape=[3]), node("Add", ["x", "r"], ["y"])],
-    "a tensor's size": [
+    "differs from the model": [
         node("Shape", ["x"], ["rows"], end=1),
         node("Cast", ["rows"], ["n"], to=11),
         node("Mul", ["x", "n"], ["y"]),
@@ -67,10 +110,9 @@ def test_what_would_be_misread_is_refused(reason, tmp_path):
         tg.from_onnx(path)
 
 
-@pytest.mark.parametrize(("width", "error"), [(2**31, ValueError), (2**22, MemoryError)])
-def test_an_absurd_input_is_refused(width, error, tmp_path):
-    path = written(tmp_path, [node("Mul", ["x", "two"], ["y"])], shape=(width,), two=2.0)
-    with pytest.raises(error, match=r"at most|would need"):
+def test_an_absurd_input_is_refused(tmp_path):
+    path = written(tmp_path, [node("Mul", ["x", "two"], ["y"])], shape=(2**31,), two=2.0)
+    with pytest.raises(ValueError, match="at most"):
         tg.from_onnx(path)
 
 

@@ -81,6 +81,7 @@ def test_a_table_of_over_a_gibibyte_streams_with_each_row_once(tmp_path):
     assert net.history[0, 0] ** 2 == pytest.approx((n - 1) / 2, rel=1e-11)
 
 
+@pytest.mark.slow
 def test_a_surrogate_keeps_its_copies_of_a_large_table_in_files(monkeypatch):
     x, y = toy_data(60_000, 100, 1)
     model = tg.Surrogate("last_layer", hidden=4, iterations=1, heteroscedastic=False)

@@ -15,7 +15,7 @@ from support import (
 
 import tagi_cy as tg
 
-EVERY_ACTIVATION = [*ACTIVATIONS, *(kind() for kind in reference.SMOOTH)]
+EVERY_ACTIVATION = [*ACTIVATIONS, *(kind() for kind in reference.SMOOTH), tg.SELU(), tg.ELU()]
 
 
 def differences(net, x):
@@ -33,7 +33,7 @@ def test_the_mean_is_the_slope_of_the_prediction(activation, widths):
 
 
 @pytest.mark.parametrize("extra", [0, 300], ids=["backwards", "forwards"])
-@pytest.mark.parametrize("name", ["normalised", "pooled", "residual", "strided"])
+@pytest.mark.parametrize("name", [name for name in IMAGE_NETWORKS if "tile" not in name])
 def test_so_it_is_through_image_layers(name, extra):
     shape, layers = IMAGE_NETWORKS[name]
     net = tg.Network(layers, input_shape=shape)
@@ -41,6 +41,14 @@ def test_so_it_is_through_image_layers(name, extra):
         layers = [tg.Tanh(), *layers, tg.Flatten(), tg.GELU(), tg.Linear(net.n_outputs, extra)]
         net = tg.Network(layers, input_shape=shape)
     x = toy_data(3, net.n_inputs)[0]
+    assert_close(net.jacobian(x), differences(net, x), 1e-6)
+
+
+@pytest.mark.parametrize("size", [2, 20], ids=["backwards", "forwards"])
+@pytest.mark.parametrize("first", [tg.PReLU(3), tg.LayerNorm(3), tg.Softmax(), tg.Exp()], ids=str)
+def test_so_it_is_when_another_layer_comes_first(first, size):
+    layers = [first, tg.Linear(3, 4), tg.Tanh(), tg.Linear(4, 4), tg.Exp(), tg.Linear(4, size)]
+    net, x = tg.Network(layers, input_shape=(3,)), toy_data(5)[0]
     assert_close(net.jacobian(x), differences(net, x), 1e-6)
 
 

@@ -21,7 +21,11 @@ def build(name, **options):
         if isinstance(layer, tg.BatchNorm):
             for key in "running_mean", "running_var", "weight_mean", "bias_mean":
                 setattr(layer, key, rng.uniform(0.5, 1.5, layer.weight_mean.shape))
-        if layer.shapes():
+        if isinstance(layer, tg.Rescale | tg.LayerNorm | tg.RMSNorm):
+            layer.weight_mean, layer.bias_mean = rng.normal(size=(2, *layer.weight_mean.shape))
+        if isinstance(layer, tg.PReLU):
+            layer.slope_mean = rng.uniform(-0.5, 1.5, layer.slope_mean.shape)
+        elif layer.shapes():
             layer.weight_var *= rng.uniform(0.1, 1, layer.weight_var.shape)
     return net, rng.normal(size=(5, *shape))
 
@@ -131,7 +135,8 @@ def test_uncertain_kernels_correlate_positions_as_samples_do():
         if isinstance(layer, tg.BatchNorm):
             x = x * w[:, :, None, None]
         else:
-            x = np.einsum("nchwij,nocij->nohw", reference.windows(x, layer, 0), w)
+            kernels = w.reshape(*w.shape[:3], -1)
+            x = np.einsum("nchwk,nock->nohw", reference.windows(x, layer, 0), kernels)
         x = x + b[:, :, None, None]
     assert_close(net.propagate(mean, cov).cov[0], np.cov(x.reshape(n, -1).T), 0.02)
 
@@ -148,7 +153,7 @@ def test_a_residual_block_carries_the_covariance_of_skip_and_branch(shortcut):
     assert_close(moments.cross_cov[0], joint[:12, 12:], 2e-3)
 
 
-@pytest.mark.parametrize("name", ["pooled", "residual"])
+@pytest.mark.parametrize("name", ["pooled", "residual", "decoder", "sequences", "skips", "units"])
 def test_for_a_small_variance_full_mode_is_the_linearisation(name):
     net, x = build(name)
     fixed, cov = net.layerwise().network, random_covariance(np.random.default_rng(7), net.n_inputs)

@@ -43,7 +43,7 @@ def random_network(rng):
     layers, now = [], shape
     for _ in range(rng.integers(1, 6)):
         width = int(rng.choice([1, 2, 15, 16, 17, 37]))
-        choices = [SMOOTH[rng.integers(6)], tg.BatchNorm(now[0])]
+        choices = [SMOOTH[rng.integers(len(SMOOTH))], tg.BatchNorm(now[0])]
         if len(now) == 3:
             size, stride = (tuple(rng.integers(1, np.add(now[1:], 1)).tolist()) for _ in range(2))
             conv = tg.Conv2d(now[0], width, size, stride, int(rng.integers(3)))

@@ -13,6 +13,7 @@ from support import (
 )
 
 import tagi_cy as tg
+from tagi_cy.layers._base import walk
 
 CLOSED, POINTS, LAYERS = "closed form", "quasi-Monte Carlo", "layer-wise moments"
 
@@ -82,7 +83,7 @@ def test_uncertain_parameters_count_as_their_draws_do(widths, share):
     assert max(misses(net.propagate(mean, cov, tolerance=0.003), x, outputs(net, x, True))) < 0.012
 
 
-@pytest.mark.parametrize("name", ["normalised", "pooled", "residual"])
+@pytest.mark.parametrize("name", [name for name in IMAGE_NETWORKS if "tile" not in name])
 def test_image_layers_and_branches(name):
     shape, layers = IMAGE_NETWORKS[name]
     net = tg.Network(layers, input_shape=shape)
@@ -90,6 +91,27 @@ def test_image_layers_and_branches(name):
     x = gaussian(mean, 0.25 * np.eye(len(mean)), 2**15)
     fixed = net.propagate(mean, std=0.5, parameter_uncertainty=False)
     assert misses(fixed, x, net.layerwise().network.predict_mean(x))[0] < 0.015
+
+
+@pytest.mark.parametrize("name", ["decoder", "sequences", "skips", "units"])
+@pytest.mark.slow
+def test_their_uncertain_parameters_count_as_draws_do(name):
+    shape, layers = IMAGE_NETWORKS[name]
+    net, rng = tg.Network(layers, input_shape=shape), np.random.default_rng(0)
+    twin, mean = net.layerwise().network, rng.normal(size=net.n_inputs)
+    pairs = [
+        (fixed.arrays[f"{group}_mean"], own.arrays[f"{group}_mean"], own.arrays[f"{group}_var"])
+        for own, fixed in zip(walk(net.layers), walk(twin.layers), strict=True)
+        for group in own.shapes()
+    ]
+    x, y = rng.normal(mean, 0.5, (60_000, len(mean))), []
+    for _, _, var in pairs:
+        var *= 0.1
+    for point in x:
+        for drawn, centre, var in pairs:
+            drawn[...] = centre + np.sqrt(var) * rng.standard_normal(var.shape)
+        y.append(twin.predict_mean(point)[0])
+    assert misses(net.propagate(mean, std=0.5), x, np.array(y))[0] < 0.025
 
 
 def test_a_convolutions_pixels_share_the_draw_of_its_weights():

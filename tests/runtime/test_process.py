@@ -56,6 +56,7 @@ def everything(widths, batch_size, **options):
     [([20, 100, 100, 3], 70), ([200, 400, 300, 4], 300), ([2100, 420, 2], 256)],
     ids=["split by rows", "split by units", "BLAS"],
 )
+@pytest.mark.slow
 def test_the_thread_count_changes_no_bit(widths, batch_size, dtype):
     expected = everything(widths, batch_size, dtype=dtype, n_threads=1)
     for n_threads in 2, 7, 64:

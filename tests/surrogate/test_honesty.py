@@ -139,6 +139,7 @@ def test_copies_share_a_fold_and_the_claim_is_that_of_refits():
 
 
 @pytest.mark.parametrize("cases", [8, 40])
+@pytest.mark.slow
 def test_sweeps_are_scored_on_new_cases(cases):
     x = np.column_stack([np.repeat(uniform(cases, 2), 6, 0), np.tile(np.linspace(0, 1, 6), cases)])
     model, result = fit_and_test(x, wavy, iterations=36)
@@ -334,6 +335,7 @@ def test_an_update_in_a_new_region_is_a_refit():
     assert updated.cross_validation == refitted.cross_validation
 
 
+@pytest.mark.slow
 def test_an_expected_update_is_absorbed_and_extends_the_cross_validation():
     (x, y), test = runs(106, noise=0.1), runs(2000, 1, noise=0.1)
     old = tg.Surrogate().fit(x[:100], y[:100])

@@ -87,6 +87,7 @@ def test_the_epistemic_variance_grows_away_from_the_data(posterior):
 
 
 @every_posterior
+@pytest.mark.slow
 def test_draws_have_the_predicted_moments(posterior):
     model, x = fitted(posterior), TEST[0][:6]
     draws, p = np.array([model.draw(seed)(x) for seed in range(1500)]), model.predict(x)

@@ -29,11 +29,12 @@ cdef class Operation:
     cdef Py_ssize_t width  # of the target
     cdef double work       # of one row's forward pass
     cdef double full_work  # of one point's full covariance, without the pairs of `exact`
-    cdef Py_ssize_t notes  # bytes of the target's `gain`, unless it keeps a gain for each unit
+    cdef Py_ssize_t notes  # bytes of the target's `notes`
     cdef int series_terms  # the most that its pair covariances need
     cdef int fork          # the slot from which both sources descend, if their covariance counts
     cdef bint has_parameters, activates, keeps_gain, joins, is_random, mixes_rows, needs_tiles
-    cdef bint chooses      # among its source's units, by their values
+    cdef bint keeps_extra
+    cdef bint linearised   # whether it is taken as linear at the means, though it is not
     cdef bint is_plain     # whether its `propagate` needs no more than the one covariance
 
     cdef Py_ssize_t place(self, Py_ssize_t width, Py_ssize_t itemsize, Py_ssize_t offset) noexcept
@@ -45,6 +46,7 @@ cdef class Operation:
     cdef void nudge(
         self, Pass* p, Py_ssize_t point, Py_ssize_t row, Py_ssize_t unit, double change
     ) noexcept nogil
+    cdef void differentiate(self, Pass* p, Py_ssize_t points) noexcept nogil
     cdef void propagate(self, Pass* p) noexcept nogil
     cdef void add_shared(self, Pass* p, Matrix moments, Matrix cov) noexcept nogil
 
@@ -57,10 +59,19 @@ cdef Py_ssize_t padded_row(Py_ssize_t width, Py_ssize_t itemsize) noexcept nogil
 cdef void fill_squares(Pass* p, int slot) noexcept nogil
 cdef void run_spans(Operation operation, Pass* p, Task task, double work_per_byte) noexcept nogil
 cdef void run_tasks(Operation operation, Pass* p, Task task, Py_ssize_t n) noexcept nogil
+cdef void run_rows(Operation operation, Pass* p, Task task) noexcept nogil
 cdef void pass_on(const Pass* p, Py_ssize_t n, char* x, char* out, bint add) noexcept nogil
+cdef void repeat_gains(
+    const Slot* slot, Py_ssize_t first, Py_ssize_t rows, Py_ssize_t to
+) noexcept nogil
 cdef Matrix ones(const Pass* p) noexcept nogil
 
 
 cdef inline Py_ssize_t span_length(const Job* job, Py_ssize_t at) noexcept nogil:
     cdef Py_ssize_t size = min(<Py_ssize_t>SPAN, job.p.rows * job.source.row_step - at)
     return size >> (2 if job.p.kernels.itemsize == 4 else 3)
+
+
+cdef inline Py_ssize_t task_rows(const Slot* slot) noexcept nogil:
+    """Of a task that goes row by row."""
+    return (SPAN + slot.row_step - 1) // slot.row_step

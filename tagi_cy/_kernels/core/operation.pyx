@@ -49,9 +49,21 @@ cdef class Operation:
         """For a dense layer: what `forward` would give a row that is the `point`, but for the mean
         of one unit."""
 
+    cdef void differentiate(self, Pass* p, Py_ssize_t points) noexcept nogil:
+        """For an activation: fill the target's `moment_derivatives`, for that many rows."""
+
     cdef void propagate(self, Pass* p) noexcept nogil:
-        """Carry one row's mean and full covariance to the target, if it `is_plain`. The others
-        are linear, and `branches` does it by their `tangent`."""
+        """Carry one row's mean to the target, and its full covariance too if the operation
+        `is_plain` or `activates`. For the others, `branches` does that by their `tangent`."""
+        cdef Slot* source = &p.slots[self.source]
+        cdef Slot* target = &p.slots[self.target]
+        cdef Slot* other = &p.slots[self.other]
+        cdef char* source_var = source.var
+        cdef char* target_var = target.var
+        cdef char* other_var = other.var
+        source.var = target.var = other.var = NULL
+        self.forward(p)
+        source.var, target.var, other.var = source_var, target_var, other_var
 
     cdef void add_shared(self, Pass* p, Matrix moments, Matrix cov) noexcept nogil:
         """Add what uncertain parameters give to cov's lower triangle, from E[a aᵀ]."""
@@ -69,6 +81,17 @@ cdef void pass_on(const Pass* p, Py_ssize_t n, char* x, char* out, bint add) noe
         p.kernels.add_product(n, out, x, NULL, out)
     else:
         memcpy(out, x, n * p.kernels.itemsize)
+
+
+cdef void repeat_gains(
+    const Slot* slot, Py_ssize_t first, Py_ssize_t rows, Py_ssize_t to
+) noexcept nogil:
+    """Copy what the forward pass kept of those rows, if anything, to the rows from `to` on."""
+    cdef Py_ssize_t step = slot.row_step
+    if slot.gain != NULL:
+        memcpy(slot.gain + to * step, slot.gain + first * step, rows * step)
+    if slot.extra != NULL:
+        memcpy(slot.extra + to * step, slot.extra + first * step, rows * step)
 
 
 cdef inline Job job_of(Operation operation, Pass* p) noexcept nogil:
@@ -90,6 +113,10 @@ cdef void run_spans(Operation operation, Pass* p, Task task, double work_per_byt
 cdef void run_tasks(Operation operation, Pass* p, Task task, Py_ssize_t n) noexcept nogil:
     cdef Job job = job_of(operation, p)
     run(&p.team, task, &job, n, operation.work * p.rows)
+
+
+cdef void run_rows(Operation operation, Pass* p, Task task) noexcept nogil:
+    run_tasks(operation, p, task, count_blocks(p.rows, task_rows(&p.slots[operation.target])))
 
 
 cdef void squares_task(void* job_, Py_ssize_t index, int _thread) noexcept nogil:

@@ -21,12 +21,14 @@ cdef struct Slot:
     char* var
     char* square      # mean²
     char* second      # mean² + var
-    char* gain        # or whatever else the operation that wrote this slot keeps for later
+    char* gain        # or whatever else the operation that wrote this slot keeps for later,
+    char* extra       # and as much again
     char* innovation  # (posterior mean − mean)/var
     char* precision   # (var − posterior var)/var²
     bint reached      # whether this backward sweep has written the two above
     char* saved       # its whole covariance, if a later operation goes back to it
     char* moment_derivatives  # of an activation's units
+    char* notes       # the operation's scratch, for all rows together
 
 cdef enum Form:
     DIAGONAL  # the variances in the slot are all there is

@@ -22,11 +22,13 @@ cdef struct Needs:
     Py_ssize_t rows, uses, n_lanes, n_threads
     Py_ssize_t n_vectors  # in the layout of the parameters
     Py_ssize_t block      # in training, the rows of each lane after the first
+    Py_ssize_t covered    # the last slot that has a full covariance
 
 
 cdef class Workspace:
     cdef object memory
     cdef object extra  # a driver's own scratch, which is kept with it
+    cdef Workspace twin  # and its workspace for the plan in another precision
     cdef Needs needs
     cdef Pass* lanes
     cdef ThreadTrial trial

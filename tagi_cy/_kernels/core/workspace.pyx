@@ -48,9 +48,10 @@ cdef char* take(Arena* arena, Py_ssize_t size, bint wanted=True) noexcept:
 
 
 cdef Slot lay_out_slot(
-    Arena* arena, Plan plan, int index, bint feeds_weights, Py_ssize_t rows, int uses
+    Arena* arena, Plan plan, int index, bint feeds_weights, Needs needs
 ):
     cdef Slot slot
+    cdef Py_ssize_t rows = needs.rows, uses = needs.uses
     cdef Operation writer = plan.operations[index - 1] if index else None
     cdef bint varies = plan.learned[index] or index == plan.output
     cdef bint uncertain = uses & VARIANCES and (varies or uses & UNCERTAIN_INPUTS)
@@ -63,9 +64,9 @@ cdef Slot lay_out_slot(
     slot.var = take(arena, size, uncertain)
     slot.square = take(arena, size, feeds_weights and uses & VARIANCES)
     slot.second = take(arena, size, feeds_weights and uncertain)
-    slot.gain = NULL
-    if index and (writer.keeps_gain or writer.notes):
-        slot.gain = take(arena, writer.notes or size)
+    slot.gain = take(arena, size, index and writer.keeps_gain)
+    slot.extra = take(arena, size, index and writer.keeps_extra)
+    slot.notes = take(arena, writer.notes if index else 0, index and writer.notes)
     slot.innovation = take(arena, size, learns or uses & JACOBIAN)
     slot.precision = take(arena, size, (learns or sweeps_variances) and uncertain)
     slot.reached = False
@@ -74,7 +75,8 @@ cdef Slot lay_out_slot(
         uses & KEEPS_MOMENT_DERIVATIVES and index and writer.activates,
     )
     slot.saved = take(
-        arena, 8 * slot.width * slot.width, uses & COVARIANCE and index in plan.revisited
+        arena, 8 * slot.width * slot.width,
+        uses & COVARIANCE and index in plan.revisited and index < needs.covered,
     )
     return slot
 
@@ -84,15 +86,17 @@ cdef Slot from_row(Slot slot, Py_ssize_t row) noexcept:
     return Slot(
         slot.width, slot.row_step, advance(slot.mean, at), advance(slot.var, at),
         advance(slot.square, at), advance(slot.second, at), advance(slot.gain, at),
-        advance(slot.innovation, at), advance(slot.precision, at), False, NULL, NULL,
+        advance(slot.extra, at), advance(slot.innovation, at), advance(slot.precision, at), False,
+        NULL, NULL, slot.notes,
     )
 
 
-cdef int lay_out_covariance(Arena* arena, Plan plan, Pass* lane, bint whole_input) except -1:
-    cdef Py_ssize_t widest = max(plan.widths[0 if whole_input or not plan.is_plain else 1:])
+cdef int lay_out_covariance(Arena* arena, Plan plan, Pass* lane, Needs needs) except -1:
+    cdef bint whole_input = needs.uses & INPUT_COVARIANCE or not (plan.is_plain and needs.covered)
+    cdef Py_ssize_t widest = max(plan.widths[0 if whole_input else 1:needs.covered + 1])
     cdef Py_ssize_t step = padded_row(round_up(widest, PAIR_BLOCK), 8), half = 0, terms = 0, i
     cdef Operation operation
-    for operation in plan.operations:
+    for operation in plan.operations[:needs.covered]:
         terms = max(terms, operation.series_terms)
         if operation.has_parameters and operation.is_plain:
             half = max(half, plan.widths[operation.source] * padded_row(operation.width, 8))
@@ -131,12 +135,12 @@ cdef Pass* lay_out(Arena* arena, Plan plan, Needs needs) except? NULL:
     for i in range(needs.n_lanes):
         lane.slots = <Slot*>take(arena, (plan.n_steps + 1) * sizeof(Slot))
         if uses & COVARIANCE:
-            lay_out_covariance(arena, plan, &lane, uses & INPUT_COVARIANCE)
+            lay_out_covariance(arena, plan, &lane, needs)
         if i == 0 or not uses & TRAINING:
             lane.gradient = take(arena, needs.n_vectors * plan.size, needs.n_vectors)
         for index in range(plan.n_steps + 1):
             if i == 0 or not uses & TRAINING:
-                slot = lay_out_slot(arena, plan, index, index in feed_weights, needs.rows, uses)
+                slot = lay_out_slot(arena, plan, index, index in feed_weights, needs)
             elif lanes != NULL:
                 slot = from_row(lanes[0].slots[index], (i - 1) * needs.block)
             if lanes != NULL:
@@ -186,7 +190,7 @@ cdef Workspace borrow(Plan plan, Needs needs):
 
 cdef void give_back(Plan plan, Workspace workspace) noexcept:
     """Only after a call that succeeded: a failed one may leave NaN in the padding."""
-    if not workspace.needs.uses & COVARIANCE or plan.full_work < 1e10:
+    if not workspace.needs.uses & COVARIANCE or len(workspace.memory) < 1 << 27:
         plan.spare = workspace
 
 

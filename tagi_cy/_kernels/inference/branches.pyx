@@ -7,7 +7,7 @@ In such a plan the point is row 0 of a lane of BAND rows.
 
 from libc.string cimport memcpy
 
-from tagi_cy._kernels.core.operation cimport Operation
+from tagi_cy._kernels.core.operation cimport Operation, repeat_gains
 from tagi_cy._kernels.core.state cimport DIAGONAL, LOWER, WHOLE
 from tagi_cy._kernels.ops.covariance cimport row_in
 from tagi_cy._kernels.simd.table cimport Matrix, address, count_blocks, matrix
@@ -69,23 +69,10 @@ cdef void push(
     p.rows = 1
 
 
-cdef void forward_mean(Operation operation, Pass* p) noexcept nogil:
-    cdef Slot* source = &p.slots[operation.source]
-    cdef Slot* target = &p.slots[operation.target]
-    cdef Slot* other = &p.slots[operation.other]
-    cdef char* source_var = source.var
-    cdef char* target_var = target.var
-    cdef char* other_var = other.var
-    source.var = target.var = other.var = NULL
-    operation.forward(p)
-    source.var, target.var, other.var = source_var, target_var, other_var
-
-
 cdef void spread_gain(Operation operation, Pass* p) noexcept nogil:
-    cdef Slot* target = &p.slots[operation.target]
     cdef Py_ssize_t row
-    for row in range(1, BAND if operation.keeps_gain else 0):
-        memcpy(target.gain + row * target.row_step, target.gain, target.row_step)
+    for row in range(1, BAND):
+        repeat_gains(&p.slots[operation.target], 0, 1, row)
 
 
 cdef void take_diagonal(Slot* slot, Matrix cov) noexcept nogil:
@@ -108,8 +95,6 @@ cdef void through_linear(Plan plan, Operation operation, Pass* p) noexcept nogil
     cdef Matrix cov = p.covariance.matrix, result = like_covariance(p, p.covariance.spare)
     cdef Matrix half = like_covariance(p, p.covariance.half_product)
     cdef int step = operation.target - 1
-    make_whole(p, source)
-    spread_gain(operation, p)
     push(plan, p, operation.source, step, step + 1, cov, source.width, half)
     push(plan, p, operation.source, step, step + 1, half, target.width, result)
     if operation.has_parameters:
@@ -129,7 +114,6 @@ cdef void through_sum(Plan plan, Operation operation, Pass* p) noexcept nogil:
     cdef Matrix half = like_covariance(p, p.covariance.half_product)
     cdef Matrix cross = like_covariance(p, p.covariance.spare)
     cdef Py_ssize_t i, j
-    make_whole(p, &p.slots[operation.source])
     push(plan, p, operation.fork, operation.fork, operation.other, saved_in(fork), fork.width, half)
     push(plan, p, operation.fork, operation.other, operation.source, half, target.width, cross)
     for i in range(target.width):
@@ -150,16 +134,17 @@ cdef inline int take_step(Plan plan, Operation operation, Pass* p, int latest) n
     if operation.source != latest and source.saved != NULL:
         copy_square(saved_in(source), p.covariance.matrix, source.width)
         p.covariance.form, latest = WHOLE, operation.source
-    if operation.is_plain:
-        operation.propagate(p)
-        if not plan.is_plain:
-            spread_gain(operation, p)
+    if not operation.is_plain:
+        make_whole(p, source)
+    operation.propagate(p)
+    if not plan.is_plain:
+        spread_gain(operation, p)
+    if operation.is_plain or operation.activates:
+        pass
+    elif operation.joins:
+        through_sum(plan, operation, p)
     else:
-        forward_mean(operation, p)
-        if operation.joins:
-            through_sum(plan, operation, p)
-        else:
-            through_linear(plan, operation, p)
+        through_linear(plan, operation, p)
     if operation.marginal:
         return latest
     remember(p, &p.slots[operation.target])

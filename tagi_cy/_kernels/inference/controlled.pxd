@@ -10,10 +10,11 @@ from tagi_cy._kernels.simd.table cimport Matrix
 cdef struct Lane:
     void* job
     Pass* p
+    Pass* single  # of the plan's float32 twin
     Slot* whole  # the pass's slots,
     Slot* bare   # and the same without their variances
     int head     # the slot whose units give the control
-    bint is_dense, has_root
+    bint is_dense, has_root, is_single
     Matrix centre, root  # x = centre + u root, which for independent inputs is one row of stds
     Matrix gains         # (Y, W), from the head to the outputs
     Matrix offset        # (1, Y), so that the control has no mean
@@ -21,8 +22,14 @@ cdef struct Lane:
     Matrix gradients, overlaps, turned  # of the pilot points
     Cubature cubature
 
+cdef struct Approach:
+    int head
+    bint closed        # whether the head's moments are all that there is
+    bint takes_points  # of the inputs, at the mean parameters
+
 cdef struct Refinement:
     propagate.Job tables
+    void* single
     Lane* lanes
     double* error
     char* parameter_var
@@ -30,13 +37,11 @@ cdef struct Refinement:
     const double* calibration  # (2, Y), or NULL
     char* uncertain            # for each slot, whether its operation's parameters are
     bint any_uncertain
-    # By whether the inputs vary: whether the closed form is taken, and else the head.
-    bint closed[2]
-    int heads[2]
+    Approach approaches[2]     # by whether the inputs vary
 
 
 cdef Workspace prepare(
-    Refinement* job, Plan plan, bint whole_input, cnp.ndarray parameter_var,
+    Refinement* job, Plan plan, Plan single, bint whole_input, cnp.ndarray parameter_var,
     cnp.ndarray calibration, directions, double tolerance, int n_threads,
 )
 cdef void point_task(void* job_, Py_ssize_t point, int thread) noexcept nogil

@@ -2,10 +2,12 @@
 
 At the mean parameters, the units z of some slot, the head, have exact moments: in a dense network,
 those before the second activation. With G the gains from there to the outputs, G z is the control
-of a cubature. Its points are turned to lie most evenly along the network's gradients.
+of a cubature. Where that costs more than the points would, the head comes earlier, at the inputs if
+need be. The points are turned to lie most evenly along the network's gradients. They pass a float32
+twin of the plan, which is twice as fast, if pilot points show that its rounding does not matter.
 """
 
-from libc.math cimport isfinite, sqrt
+from libc.math cimport fabs, isfinite, sqrt
 from libc.stdint cimport uint64_t
 from libc.string cimport memcpy, memset
 
@@ -36,10 +38,14 @@ cdef enum:
     # The least points of each term.
     INPUT_POINTS = 16 * REPLICATES
     PARAMETER_POINTS = 2 * REPLICATES
+    # The most that a control may cost, in passes of one point.
+    CONTROL_COST = 256
     # Keys of the random draws.
     POINTS_KEY = 1
     LAYERS_KEY = 2
     PARAMETERS_KEY = 3
+
+cdef double ROUNDING = 0.01  # the share of the tolerance that float32 may take
 
 
 cdef inline Matrix means_in(const Pass* p, int slot) noexcept nogil:
@@ -81,6 +87,22 @@ cdef void forward_points(Plan plan, Lane* lane, const Batch* batch) noexcept nog
     p.draws = Draws(key, key, batch.first, batch.rows, False)
     times_root(lane, batch.points, p.rows, False, lane.centre, means_in(p, 0))
     plan.forward(p, plan.output)
+
+
+cdef void forward_single(Plan single, Lane* lane, const Batch* batch) noexcept nogil:
+    """As `forward_points`, but only the head's slot and the output's are filled."""
+    cdef Pass* p = lane.p
+    cdef Pass* twin = lane.single
+    cdef int slot
+    p.slots, p.rows, twin.rows, twin.team = lane.bare, batch.rows, batch.rows, p.team
+    times_root(lane, batch.points, p.rows, False, lane.centre, means_in(p, 0))
+    copy_rows(Table(means_in(p, 0), 8), 0, NULL, Table(means_in(twin, 0), 4), p.rows,
+              single.n_inputs)
+    single.forward(twin, single.output)
+    for slot in range(1, single.output + 1):
+        if slot == lane.head or slot == single.output:
+            copy_rows(Table(means_in(twin, slot), 4), 0, NULL, Table(means_in(p, slot), 8), p.rows,
+                      p.slots[slot].width)
 
 
 cdef void draw_units(Operation operation, Lane* lane, uint64_t key, double sign) noexcept nogil:
@@ -175,14 +197,46 @@ cdef inline void take_outputs(Plan plan, const Lane* lane, Matrix out) noexcept 
             row(out, i)[j] = row(values, i)[j] - row(lane.cubature.mean, 0)[j]
 
 
+cdef void take_both(Plan plan, const Lane* lane, Matrix values, Matrix controls) noexcept nogil:
+    cdef Pass* p = lane.p
+    take_outputs(plan, lane, values)
+    multiply(p.kernels, p.rows, plan.n_outputs, p.slots[lane.head].width, means_in(p, lane.head),
+             transposed(lane.gains), controls, lane.offset)
+
+
+cdef bint rounding_is_harmless(Plan plan, Plan single, Lane* lane) noexcept nogil:
+    """At the pilot points, which have just passed the plan."""
+    cdef Batch* batch = &lane.cubature.batch
+    cdef double total, squares, gap, worst, value
+    cdef Py_ssize_t i, j
+    take_both(plan, lane, batch.values, batch.controls)
+    forward_single(single, lane, batch)
+    take_both(plan, lane, batch.spread, batch.own)
+    cdef bint harmless = True
+    for j in range(plan.n_outputs):
+        total = squares = worst = 0
+        for i in range(batch.rows):
+            value = row(batch.values, i)[j] - row(batch.values, 0)[j]
+            gap = (fabs(row(batch.spread, i)[j] - row(batch.values, i)[j])
+                   + fabs(row(batch.own, i)[j] - row(batch.controls, i)[j]))
+            total, squares, worst = total + value, squares + value * value, worst + gap * gap
+        squares -= total * total / batch.rows
+        harmless &= worst <= (ROUNDING * lane.cubature.tolerance) ** 2 * squares
+    memset(batch.spread.data, 0, batch.rows * batch.spread.row_step)
+    if not harmless:
+        wipe(lane.single, single.n_steps, batch.rows)
+    return harmless
+
+
 cdef void evaluate_plan(Plan plan, Lane* lane, const Batch* batch) noexcept nogil:
     cdef Pass* p = lane.p
     cdef Py_ssize_t i, j
-    forward_points(plan, lane, batch)
+    if batch.term == INPUTS and lane.is_single:
+        forward_single(<Plan>(<Refinement*>lane.job).single, lane, batch)
+    else:
+        forward_points(plan, lane, batch)
     if batch.term == INPUTS:
-        take_outputs(plan, lane, batch.values)
-        multiply(p.kernels, p.rows, plan.n_outputs, p.slots[lane.head].width,
-                 means_in(p, lane.head), transposed(lane.gains), batch.controls, lane.offset)
+        take_both(plan, lane, batch.values, batch.controls)
         return
     take_outputs(plan, lane, batch.controls)
     calibrate(plan, lane, batch.own)
@@ -275,12 +329,56 @@ cdef void read_point(Plan plan, Refinement* job, Lane* lane, Py_ssize_t point) n
         lane.has_root = job.tables.cov_in.step == 0
 
 
+cdef void sweep_forwards(Plan plan, Lane* lane, int start, Matrix gains) noexcept nogil:
+    """gains (Y, width) from the slot `start`, by a sweep for each of its units."""
+    cdef Pass* p = lane.p
+    cdef Matrix seeds = innovations_in(p, start), ends = innovations_in(p, plan.output)
+    cdef Py_ssize_t width = p.slots[start].width, done = 0, i, j
+    while done < width:
+        p.rows = min(width - done, lane.cubature.block)
+        memset(seeds.data, 0, p.rows * seeds.row_step)
+        for i in range(p.rows):
+            row(seeds, i)[done + i] = 1
+        plan.tangent(p, plan.output, start)
+        for j in range(plan.n_outputs):
+            for i in range(p.rows):
+                row(gains, j)[done + i] = row(ends, i)[j]
+        done += p.rows
+
+
+cdef inline Py_ssize_t forward_sweeps(Plan plan, int head, Py_ssize_t width) noexcept nogil:
+    return plan.n_inputs + width * (0 < head < plan.output)
+
+
+cdef void find_gains(Plan plan, Lane* lane) noexcept nogil:
+    """From the points to the outputs, and from the head unless it is the outputs."""
+    cdef Pass* p = lane.p
+    cdef Cubature* c = &lane.cubature
+    cdef Py_ssize_t size = plan.n_outputs, width = p.slots[lane.head].width, done = 0
+    cdef Py_ssize_t forwards = forward_sweeps(plan, lane.head, width)
+    copy_gains(plan, p, min(size, forwards, c.block))
+    memset(lane.gains.data, 0, size * lane.gains.row_step)
+    if forwards < size:
+        sweep_forwards(plan, lane, 0, lane.gains)
+        times_root(lane, lane.gains, size, True, nothing(), c.cross)
+        if 0 < lane.head < plan.output:
+            memset(lane.gains.data, 0, size * lane.gains.row_step)
+            sweep_forwards(plan, lane, lane.head, lane.gains)
+        return
+    while done < size:
+        p.rows = min(size - done, c.block)
+        sweep(plan, p, 1, done, True, NULL)
+        times_root(lane, innovations_in(p, 0), p.rows, True, nothing(), corner(c.cross, done, 0))
+        if lane.head < plan.output:
+            copy(innovations_in(p, lane.head), corner(lane.gains, done, 0), p.rows, width)
+        done += p.rows
+
+
 cdef void control_moments(Plan plan, Refinement* job, Lane* lane, Py_ssize_t point) noexcept nogil:
     """The gains after the head, and the guess at the mean, are those of diagonal mode."""
     cdef Pass* p = lane.p
     cdef Cubature* c = &lane.cubature
-    cdef Py_ssize_t size = plan.n_outputs, width = p.slots[lane.head].width, done = 0, k
-    cdef bint is_whole = lane.head == plan.output
+    cdef Py_ssize_t size = plan.n_outputs, width = p.slots[lane.head].width, k
     for k in range(plan.first_random, plan.output):
         if (<Operation>plan.steps[k]).is_random:  # its gain still has draws
             memset(p.slots[k + 1].gain, 0, c.block * p.slots[k + 1].row_step)
@@ -288,16 +386,8 @@ cdef void control_moments(Plan plan, Refinement* job, Lane* lane, Py_ssize_t poi
     make_whole(p, &p.slots[lane.head])
     plan.forward(p, plan.output, lane.head)
     copy(means_in(p, plan.output), c.mean, 1, size)
-    copy_gains(plan, p, min(size, c.block))
-    memset(lane.gains.data, 0, size * lane.gains.row_step)
-    while done < size:
-        p.rows = min(size - done, c.block)
-        sweep(plan, p, 1, done, True, NULL)
-        times_root(lane, innovations_in(p, 0), p.rows, True, nothing(), corner(c.cross, done, 0))
-        if not is_whole:
-            copy(innovations_in(p, lane.head), corner(lane.gains, done, 0), p.rows, width)
-        done += p.rows
-    if is_whole:
+    find_gains(plan, lane)
+    if lane.head == plan.output:
         copy(p.covariance.matrix, c.cov, size, size)
         return
     multiply(p.kernels, size, width, width, lane.gains, p.covariance.matrix, lane.half, nothing())
@@ -308,7 +398,16 @@ cdef void control_moments(Plan plan, Refinement* job, Lane* lane, Py_ssize_t poi
         row(lane.offset, 0)[k] *= -1
 
 
-cdef bint run_point(Plan plan, Refinement* job, Lane* lane, Py_ssize_t point) noexcept nogil:
+cdef void wipe(Pass* p, int last, Py_ssize_t rows) noexcept nogil:
+    """An overflow leaves NaN in the padding."""
+    cdef int k
+    for k in range(last + 1):
+        memset(p.slots[k].mean, 0, rows * p.slots[k].row_step)
+
+
+cdef bint run_point(
+    Plan plan, Refinement* job, Lane* lane, Py_ssize_t point, bint may_round
+) noexcept nogil:
     cdef Pass* p = lane.p
     cdef Cubature* c = &lane.cubature
     cdef Py_ssize_t size = plan.n_outputs, i
@@ -317,22 +416,29 @@ cdef bint run_point(Plan plan, Refinement* job, Lane* lane, Py_ssize_t point) no
     read_point(plan, job, lane, point)
     for i in range(plan.n_inputs):
         varies |= (<double*>p.slots[0].var)[i] > 0
-    lane.head = plan.output if job.closed[varies] else job.heads[varies]
-    p.var = job.parameter_var if job.closed[varies] else job.zeros
+    cdef Approach approach = job.approaches[varies]
+    lane.head, lane.is_single = approach.head, False
+    p.var = job.parameter_var if approach.closed else job.zeros
     control_moments(plan, job, lane, point)
     p.var, p.rows = job.parameter_var, 1
-    if job.closed[varies]:
+    if approach.closed:
         calibrate(plan, lane, c.batch.own)
         for i in range(size):
             row(c.cov, i)[i] += row(c.batch.own, 0)[i]
     else:
-        if lane.head < plan.output:
+        if approach.takes_points:
             find_principal(plan, lane)
+            lane.is_single = may_round and rounding_is_harmless(plan, <Plan>job.single, lane)
         else:
             memset(c.principal.data, 0, PRINCIPAL * c.principal.row_step)
             memset(c.opposite.data, 0, plan.n_inputs * c.opposite.row_step)
-        error = refine(c, evaluate, lane, INPUT_POINTS * (lane.head < plan.output),
-                       PARAMETER_POINTS * job.any_uncertain)
+        if approach.takes_points or job.any_uncertain:
+            error = refine(c, evaluate, lane, INPUT_POINTS * approach.takes_points,
+                           PARAMETER_POINTS * job.any_uncertain)
+    if lane.is_single and not isfinite(error):  # a point may have overflowed in float32 alone
+        wipe(lane.single, (<Plan>job.single).n_steps, c.block)
+        wipe(p, plan.n_steps, c.block)
+        return run_point(plan, job, lane, point, False)
     p.slots, job.error[point] = lane.whole, error
     times_root(lane, c.cross, size, False, nothing(), lane.half)
     for i in range(size):
@@ -348,20 +454,59 @@ cdef bint run_point(Plan plan, Refinement* job, Lane* lane, Py_ssize_t point) no
 
 cdef void point_task(void* job_, Py_ssize_t point, int thread) noexcept nogil:
     cdef Refinement* job = <Refinement*>job_
-    if not (job.tables.failed or run_point(<Plan>job.tables.plan, job, &job.lanes[thread], point)):
+    if not job.tables.failed and not run_point(
+        <Plan>job.tables.plan, job, &job.lanes[thread], point, job.single != NULL
+    ):
         job.tables.failed = True
 
 
-cdef Needs needs_of(Plan plan, Py_ssize_t n, bint whole_input, int n_threads):
+cdef double covariance_work(Plan plan, int last):
+    return sum([(<Operation>operation).full_work for operation in plan.operations[:last]])
+
+
+cdef double control_work(Plan plan, int head):
+    cdef double width = plan.widths[head], size = plan.n_outputs
+    cdef double sweeps = min(size, forward_sweeps(plan, head, plan.widths[head]))
+    return covariance_work(plan, head) + sweeps * plan.work / 3 + 2 * size * width * (size + width)
+
+
+cdef Approach approach_for(Plan plan, bint varies, set uncertain, bint calibrated, bint refined):
+    cdef int head = last_exact(plan, varies, set(), plan.output)
+    cdef bint takes_points = head < plan.output
+    if not (varies or uncertain or plan.first_random < plan.output):
+        return Approach(0, False, False)  # nothing has a variance
+    if not refined or (
+        last_exact(plan, varies, uncertain, plan.output) == plan.output
+        and not (varies and calibrated)
+    ):
+        return Approach(plan.output, True, False)
+    if not varies and plan.first_random == plan.output:
+        return Approach(0, False, False)
+    while takes_points and head and control_work(plan, head) > CONTROL_COST * plan.work / 3:
+        head = last_exact(plan, varies, set(), head - 1)
+    return Approach(head, False, takes_points)
+
+
+cdef Needs needs_of(
+    Refinement* job, Plan plan, set uncertain, bint calibrated, bint refined, bint whole_input,
+    int n_threads,
+):
+    """Chooses the job's approaches. It has its number of points."""
+    job.approaches[0] = approach_for(plan, False, uncertain, calibrated, refined)
+    job.approaches[1] = approach_for(plan, True, uncertain, calibrated, refined)
+    cdef int covered = max(job.approaches[0].head, job.approaches[1].head)
     cdef Py_ssize_t block = max(cached_rows(plan, 256) // BAND, 2 if plan.is_plain else 1) * BAND
     cdef int uses = VARIANCES | UNCERTAIN_INPUTS | JACOBIAN | COVARIANCE | BOTH_MODES
-    cdef int n_lanes = lanes_for(plan, n_threads, n, plan.full_work + block * plan.work)
+    cdef int n_lanes = lanes_for(
+        plan, n_threads, job.tables.n, covariance_work(plan, covered) + block * plan.work
+    )
     return Needs(block, uses | INPUT_COVARIANCE * whole_input, n_lanes, n_threads,
-                 not plan.is_plain, 0)
+                 not plan.is_plain, 0, covered)
 
 
 cdef void lay_out_lanes(Arena* arena, Refinement* job, Plan plan, Needs needs):
-    cdef Py_ssize_t width = plan.n_inputs, size = plan.n_outputs, widest = max(plan.widths), i
+    cdef Py_ssize_t width = plan.n_inputs, size = plan.n_outputs, i
+    cdef Py_ssize_t widest = max(plan.widths[:needs.covered + 1])
     cdef Slot* slots = <Slot*>take(arena, needs.n_lanes * (plan.n_steps + 1) * sizeof(Slot))
     cdef Lane lane
     job.lanes = <Lane*>take(arena, needs.n_lanes * sizeof(Lane))
@@ -391,40 +536,52 @@ cdef Py_ssize_t lanes_bytes(Plan plan, Needs needs):
     return arena.used
 
 
-def scratch_bytes(Plan plan, Py_ssize_t n, bint whole_input, int n_threads):
-    cdef Needs needs = needs_of(plan, n, whole_input, n_threads)
-    return size_of(plan, needs) + lanes_bytes(plan, needs)
+def scratch_bytes(
+    Plan plan, cnp.ndarray parameter_var, bint calibrated, Py_ssize_t n, bint whole_input,
+    int n_threads,
+):
+    cdef Refinement job
+    cdef set uncertain = uncertain_operations(plan, parameter_var)
+    job.tables.n = n
+    cdef Needs needs = needs_of(&job, plan, uncertain, calibrated, True, whole_input, n_threads)
+    cdef Needs twin = Needs(needs.rows, 0, needs.n_lanes, n_threads, 0, 0, 0)
+    return size_of(plan, needs) + size_of(plan, twin) // 2 + lanes_bytes(plan, needs)
 
 
 cdef Workspace prepare(
-    Refinement* job, Plan plan, bint whole_input, cnp.ndarray parameter_var,
+    Refinement* job, Plan plan, Plan single, bint whole_input, cnp.ndarray parameter_var,
     cnp.ndarray calibration, directions, double tolerance, int n_threads,
 ):
     """All of the job but its tables, of which it needs `n`. Without `directions` every point takes
-    the closed form, exact or not."""
-    cdef Needs needs = needs_of(plan, job.tables.n, whole_input, n_threads)
-    cdef Workspace workspace = borrow(plan, needs)
+    the closed form, exact or not. `single` is the float32 twin, or None."""
     cdef set uncertain = uncertain_operations(plan, parameter_var)
+    cdef bint calibrated = bool(uncertain) and calibration is not None
+    cdef Needs needs = needs_of(
+        job, plan, uncertain, calibrated, directions is not None, whole_input, n_threads
+    )
+    cdef Workspace workspace = borrow(plan, needs)
     cdef Lane* lane
     cdef int i, k
     if workspace.extra is None:
         workspace.extra = aligned_zeros(lanes_bytes(plan, needs))
     cdef Arena arena = Arena(cnp.PyArray_BYTES(workspace.extra), 0)
+    job.single = NULL if single is None else <void*>single
+    if single is not None and workspace.twin is None:
+        workspace.twin = borrow(single, Needs(needs.rows, 0, needs.n_lanes, n_threads, 0, 0, 0))
     lay_out_lanes(&arena, job, plan, needs)
     job.tables.plan, job.parameter_var = <void*>plan, cnp.PyArray_BYTES(parameter_var)
     job.any_uncertain, job.calibration = bool(uncertain), NULL
-    if uncertain and calibration is not None:
+    if calibrated:
         job.calibration = <double*>cnp.PyArray_DATA(calibration)
     for k in range(plan.n_steps + 1):
         job.uncertain[k] = k in uncertain
-    for k in range(2):
-        job.heads[k] = last_exact(plan, k, set())
-        job.closed[k] = directions is None or (
-            last_exact(plan, k, uncertain) == plan.output and not (k and job.calibration != NULL)
-        )
     for i in range(needs.n_lanes):
         lane = &job.lanes[i]
         lane.p, lane.whole = &workspace.lanes[i], workspace.lanes[i].slots
+        if single is not None:
+            lane.single = &workspace.twin.lanes[i]
+            lane.single.mean = lane.single.statistics = cnp.PyArray_BYTES(single.mean)
+            lane.single.var = cnp.PyArray_BYTES(single.var)
         for k in range(plan.n_steps + 1):
             lane.bare[k] = lane.whole[k]
             lane.bare[k].var = lane.bare[k].second = NULL
@@ -434,9 +591,9 @@ cdef Workspace prepare(
 
 
 def propagate_within(
-    Plan plan, cnp.ndarray parameter_var, cnp.ndarray calibration, directions, double tolerance,
-    cnp.ndarray mean_in, cnp.ndarray var_in, cnp.ndarray cov_in, cnp.ndarray mean, cnp.ndarray var,
-    cnp.ndarray cov, cnp.ndarray cross_cov, cnp.ndarray error, int n_threads,
+    Plan plan, Plan single, cnp.ndarray parameter_var, cnp.ndarray calibration, directions,
+    double tolerance, cnp.ndarray mean_in, cnp.ndarray var_in, cnp.ndarray cov_in, cnp.ndarray mean,
+    cnp.ndarray var, cnp.ndarray cov, cnp.ndarray cross_cov, cnp.ndarray error, int n_threads,
 ):
     """As `propagate` under the exact rule and full covariance, and with each point's `error`."""
     cdef Refinement job
@@ -446,8 +603,11 @@ def propagate_within(
     job.tables.cov_in, job.tables.cov = stack_of(cov_in), stack_of(cov)
     job.tables.cross_cov = stack_of(cross_cov)
     cdef Workspace workspace = prepare(
-        &job, plan, cov_in is not None, parameter_var, calibration, directions, tolerance, n_threads
+        &job, plan, single, cov_in is not None, parameter_var, calibration, directions, tolerance,
+        n_threads,
     )
-    cdef double work = job.tables.n * (plan.full_work + INPUT_POINTS * plan.work)
+    cdef double work = job.tables.n * (
+        covariance_work(plan, workspace.needs.covered) + INPUT_POINTS * plan.work
+    )
     return run_lanes(plan, workspace, EXACT, n_threads, point_task, &job, job.tables.n, work,
                      &job.tables.failed)

@@ -130,12 +130,15 @@ cdef void next_points(Cubature* c, Term term, Py_ssize_t first, Py_ssize_t rows)
 
 
 cdef void add_products(const Cubature* c, Matrix a, Matrix products, Matrix crosses) noexcept nogil:
-    """Σ w aᵀ a, and unless `crosses` is nothing, Σ w aᵀ u."""
+    """The lower triangle of Σ w aᵀ a, and unless `crosses` is nothing, Σ w aᵀ u."""
     cdef Py_ssize_t size = c.n_outputs, rows = c.batch.rows, i, j
     for i in range(rows):
         for j in range(size):
             row(c.weighted, i)[j] = row(c.weights, 0)[i] * row(a, i)[j]
-    multiply(c.kernels, size, size, rows, transposed(c.weighted), a, products, products)
+    for i in range(0, size, 32):
+        multiply(c.kernels, min(32, size - i), min(i + 32, size), rows,
+                 transposed(corner(c.weighted, 0, i)), a, corner(products, i, 0),
+                 corner(products, i, 0))
     if crosses.data != NULL:
         multiply(c.kernels, size, c.n_inputs, rows, transposed(c.weighted), c.batch.points, crosses,
                  crosses)

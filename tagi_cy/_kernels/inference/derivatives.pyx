@@ -5,8 +5,8 @@ as in diagonal mode. That is exact for one hidden layer. Since cov(z, ż) is hal
 var(z), the mean of ż is the derivative of the predicted mean at any depth.
 
 Forwards, each point has a row for z, and for each input a pair of rows for z + h ż and z − h ż.
-All operations but the activations are linear, so their ordinary forward pass moves those rows on,
-and the three variances hold var(z), cov(z, ż) and var(ż).
+A linear operation's ordinary forward pass moves those rows on, and the three variances hold var(z),
+cov(z, ż) and var(ż).
 
 Backwards gives only the mean, but in one sweep for each output. Innovations are then derivatives
 by the units' means, and precisions by their variances.
@@ -19,15 +19,16 @@ from libc.string cimport memcpy, memset
 from tagi_cy._kernels.core.arrays cimport (
     Stack, Table, copy_rows, of_point, slot_table, stack_of, table_of, write,
 )
-from tagi_cy._kernels.core.operation cimport Operation, pass_on
+from tagi_cy._kernels.core.operation cimport Operation, pass_on, repeat_gains
 from tagi_cy._kernels.core.plan cimport Plan
 from tagi_cy._kernels.core.state cimport Pass, Slot, row_of
 from tagi_cy._kernels.core.workspace cimport (
     JACOBIAN, KEEPS_MOMENT_DERIVATIVES, UNCERTAIN_INPUTS, VARIANCES, Needs, Workspace, block_rows,
     borrow, cached_rows, lanes_for, run_lanes,
 )
+from tagi_cy._kernels.inference.groups cimport back_through_groups, fan_through_groups
 from tagi_cy._kernels.inference.jacobian cimport chain_gains, sweep_rows
-from tagi_cy._kernels.ops.activation cimport Activation
+from tagi_cy._kernels.ops.normalise cimport Normalisation
 from tagi_cy._kernels.simd.table cimport (
     COV_BY_COV, COV_BY_SLOPE, EXACT, GAIN, GAIN_BY_COV, VAR_BY_BOTH, VAR_BY_COVS, VAR_BY_SLOPES,
     VAR_BY_VAR, count_blocks,
@@ -52,16 +53,6 @@ cdef struct Fan:
 cdef inline double* factors_of(const Slot* slot, Py_ssize_t point) noexcept nogil:
     """Its moment derivatives, whose kinds are as far apart as all points' rows are long."""
     return row_of(slot, slot.moment_derivatives, point)
-
-
-cdef void find_moment_derivatives(Activation operation, Pass* p, Py_ssize_t points) noexcept nogil:
-    cdef Slot* source = &p.slots[operation.source]
-    cdef Py_ssize_t n = source.row_step // 8, i
-    for i in range(points):
-        p.kernels.moment_derivatives(
-            operation.function, n, row_of(source, source.mean, i), row_of(source, source.var, i),
-            factors_of(&p.slots[operation.target], i), points * n,
-        )
 
 
 cdef void back_through_activation(
@@ -107,12 +98,18 @@ cdef void back_through_weights(Operation operation, Pass* p, Py_ssize_t points) 
             )
 
 
+cdef inline bint normalises(Operation operation) noexcept nogil:
+    return operation.linearised and operation.keeps_extra
+
+
 cdef void step_back(Operation operation, Pass* p, Py_ssize_t points) noexcept nogil:
     cdef Slot* source = &p.slots[operation.source]
-    if operation.has_parameters:
-        back_through_weights(operation, p, points)
-    elif operation.activates and source.var != NULL:
+    if operation.activates and source.var != NULL:
         back_through_activation(source, &p.slots[operation.target], p.rows, points)
+    elif operation.has_parameters:
+        back_through_weights(operation, p, points)
+    elif normalises(operation) and source.var != NULL:
+        back_through_groups(<Normalisation>operation, p, points)
     else:
         operation.backward(p)
 
@@ -131,7 +128,7 @@ cdef void backward_task(void* job_, Py_ssize_t index, int thread) noexcept nogil
     for i in range((<Plan>job.plan).output):
         step = (<Plan>job.plan).steps[i]
         if (<Operation>step).activates and p.slots[(<Operation>step).source].var != NULL:
-            find_moment_derivatives(<Activation>step, p, p.rows)
+            (<Operation>step).differentiate(p, p.rows)
     if not chain_gains(<Plan>job.plan, p, job.room, job.result, first, step_back):
         job.failed = True
 
@@ -196,9 +193,7 @@ cdef void pool_alike(Operation operation, Pass* p, Fan fan) noexcept nogil:
     cdef Slot own_source = source[0], own_target = target[0]
     cdef Py_ssize_t row
     for row in range(fan.points, p.rows):
-        memcpy(row_of(target, target.gain, row),
-               row_of(target, target.gain, (row - fan.points) // (2 * fan.directions)),
-               target.row_step)
+        repeat_gains(target, (row - fan.points) // (2 * fan.directions), 1, row)
     source.innovation, target.innovation = source.mean, target.mean
     operation.tangent(p)
     source.innovation, target.innovation = source.var, target.var
@@ -219,7 +214,10 @@ cdef void fan_through(Operation operation, Pass* p, Fan fan) noexcept nogil:
     operation.forward(p)
     p.rows = rows
     if operation.activates:
-        find_moment_derivatives(<Activation>operation, p, fan.points)
+        operation.differentiate(p, fan.points)
+    elif normalises(operation):
+        fan_through_groups(<Normalisation>operation, p, fan.points, fan.directions)
+        return
     elif not nudged:
         pool_alike(operation, p, fan)
         return
@@ -292,6 +290,10 @@ def derivatives(Plan plan, cnp.ndarray x, cnp.ndarray result, bint variance, int
     cdef bint backwards = not variance and plan.n_outputs <= 2 * plan.n_inputs
     cdef int uses = VARIANCES | KEEPS_MOMENT_DERIVATIVES
     uses |= JACOBIAN if backwards else UNCERTAIN_INPUTS
+    cdef Operation operation
+    for operation in plan.operations:
+        if operation.activates and operation.has_parameters and not plan.learned[operation.source]:
+            uses |= UNCERTAIN_INPUTS  # its moment derivatives are of a source with a variance
     cdef double rows = 2 + (plan.n_outputs if backwards else 2 * plan.n_inputs)  # for each point
     if backwards:
         job.block = block_rows(plan, job.n)
@@ -305,7 +307,7 @@ def derivatives(Plan plan, cnp.ndarray x, cnp.ndarray result, bint variance, int
     cdef Py_ssize_t n_tasks = count_blocks(job.n, job.block) * job.n_fans
     cdef double work = job.n * rows * plan.work
     cdef int n_lanes = lanes_for(plan, n_threads, n_tasks, work / max(n_tasks, 1))
-    cdef Workspace workspace = borrow(plan, Needs(job.room, uses, n_lanes, n_threads, 0, 0))
+    cdef Workspace workspace = borrow(plan, Needs(job.room, uses, n_lanes, n_threads, 0, 0, 0))
     job.lanes = workspace.lanes
     return run_lanes(
         plan, workspace, EXACT, n_threads, backward_task if backwards else forward_task, &job,

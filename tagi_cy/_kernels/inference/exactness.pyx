@@ -32,16 +32,16 @@ cdef set uncertain_operations(Plan plan, cnp.ndarray parameter_var):
     return targets
 
 
-cdef int last_exact(Plan plan, bint inputs_vary, set uncertain):
-    """The last slot with exact moments that every path to the output passes."""
+cdef int last_exact(Plan plan, bint inputs_vary, set uncertain, int most):
+    """The last slot up to `most` with exact moments, that every path to the output passes."""
     cdef list states = [GAUSSIAN if inputs_vary else CONSTANT]
     cdef Operation operation
     cdef int state, other, earliest = plan.output, slot
     for operation in plan.operations[:plan.output]:
         state, other = states[operation.source], states[operation.other] if operation.joins else 0
         if operation.activates:
-            state = state and min(state + 1, NOTHING)
-        elif operation.chooses:
+            state = min(state + 1, NOTHING) if state or operation.target in uncertain else CONSTANT
+        elif operation.linearised:
             state = state and NOTHING
         elif operation.target in uncertain:
             state = max(state, MOMENTS) if state else GAUSSIAN
@@ -53,7 +53,7 @@ cdef int last_exact(Plan plan, bint inputs_vary, set uncertain):
             state = max(state, other)
         states.append(state)
     for slot in range(plan.output, 0, -1):
-        if earliest >= slot and states[slot] < NOTHING:
+        if min(earliest, most) >= slot and states[slot] < NOTHING:
             return slot
         operation = plan.operations[slot - 1]
         earliest = min(earliest, operation.source, operation.other if operation.joins else slot)
@@ -62,4 +62,5 @@ cdef int last_exact(Plan plan, bint inputs_vary, set uncertain):
 
 def is_exact(Plan plan, cnp.ndarray parameter_var, bint inputs_vary):
     """Whether the output's moments are, under the exact rule and full covariance."""
-    return last_exact(plan, inputs_vary, uncertain_operations(plan, parameter_var)) == plan.output
+    cdef set uncertain = uncertain_operations(plan, parameter_var)
+    return last_exact(plan, inputs_vary, uncertain, plan.output) == plan.output

@@ -2,12 +2,12 @@
 
 cimport numpy as cnp
 from libc.math cimport isfinite
-from libc.string cimport memcpy, memset
+from libc.string cimport memset
 
 from tagi_cy._kernels.core.arrays cimport (
     Table, copy_rows, from_row, of_point, read, slot_table, stack_of, table_of, write,
 )
-from tagi_cy._kernels.core.operation cimport Operation
+from tagi_cy._kernels.core.operation cimport repeat_gains
 from tagi_cy._kernels.core.state cimport Slot
 from tagi_cy._kernels.core.workspace cimport (
     JACOBIAN, Needs, Workspace, block_rows, borrow, cached_rows, lanes_for, run_lanes,
@@ -32,13 +32,11 @@ cdef Py_ssize_t sweep_rows(Plan plan, Py_ssize_t points) noexcept:
 
 
 cdef void copy_gains(Plan plan, Pass* p, Py_ssize_t replicas) noexcept nogil:
-    cdef Slot* slot
     cdef Py_ssize_t k
     cdef int index
     for index in range(plan.output):
-        slot = &p.slots[index + 1]
-        for k in range(1, replicas if (<Operation>plan.steps[index]).keeps_gain else 0):
-            memcpy(slot.gain + k * p.rows * slot.row_step, slot.gain, p.rows * slot.row_step)
+        for k in range(1, replicas):
+            repeat_gains(&p.slots[index + 1], 0, p.rows, k * p.rows)
 
 
 cdef bint store(Table result, Table into, Py_ssize_t rows, Py_ssize_t columns) noexcept nogil:
@@ -123,7 +121,7 @@ def jacobian(Plan plan, cnp.ndarray x, cnp.ndarray gain, int n_threads):
     cdef double work = plan.work * (1 + min(plan.n_inputs, plan.n_outputs)) / 3
     cdef Py_ssize_t n_blocks = count_blocks(job.n, job.block)
     cdef int n_lanes = lanes_for(plan, n_threads, n_blocks, job.block * work)
-    cdef Workspace workspace = borrow(plan, Needs(job.room, JACOBIAN, n_lanes, n_threads, 0, 0))
+    cdef Workspace workspace = borrow(plan, Needs(job.room, JACOBIAN, n_lanes, n_threads, 0, 0, 0))
     job.lanes = workspace.lanes
     return run_lanes(
         plan, workspace, LINEAR, n_threads, jacobian_task, &job, n_blocks, job.n * work, &job.failed

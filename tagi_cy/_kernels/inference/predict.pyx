@@ -102,7 +102,7 @@ def predict(
     cdef Py_ssize_t n_blocks = count_blocks(job.n, job.block)
     cdef int n_lanes = lanes_for(plan, n_threads, n_blocks, job.block * plan.work)
     cdef Workspace workspace = borrow(
-        plan, Needs(job.block, VARIANCES if uncertain else 0, n_lanes, n_threads, 0, 0)
+        plan, Needs(job.block, VARIANCES if uncertain else 0, n_lanes, n_threads, 0, 0, 0)
     )
     job.lanes = workspace.lanes
     if not run_lanes(plan, workspace, rule, n_threads, predict_task, &job, n_blocks,

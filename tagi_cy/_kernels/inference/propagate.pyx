@@ -112,7 +112,7 @@ cdef Shape shape_for(
         shape.block, rows = 1, BAND
     cdef Py_ssize_t n_blocks = count_blocks(n, shape.block)
     cdef int n_lanes = lanes_for(plan, n_threads, n_blocks, shape.block * shape.work)
-    shape.needs = Needs(rows, uses, n_lanes, n_threads, 0, 0)
+    shape.needs = Needs(rows, uses, n_lanes, n_threads, 0, 0, plan.output)
     return shape
 
 

@@ -189,7 +189,7 @@ def sample(
     cdef int n_lanes = lanes_for(plan, n_threads, n_tasks, job.block * work / 8)
     cdef Workspace workspace = borrow(plan, Needs(
         rows, 0 if slopes is None else JACOBIAN, n_lanes, n_threads,
-        0 if weights.kind == FIXED else 2, 0,
+        0 if weights.kind == FIXED else 2, 0, 0,
     ))
     cdef cnp.ndarray memory = np.full(8 * n_lanes + job.n_members, -1, np.int64)
     job.lanes, job.held = workspace.lanes, <Held*>cnp.PyArray_DATA(memory)

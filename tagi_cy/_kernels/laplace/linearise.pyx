@@ -57,7 +57,7 @@ cdef class Linearisation:
     def __init__(self, Plan plan, cnp.ndarray places, bint warps):
         self.plan, self.places, self.warps = plan, places, warps
         self.n_parameters = len(places) + warps * (plan.n_inputs + 1)
-        self.workspace = borrow(plan, Needs(BLOCK, JACOBIAN, 1, 1, 0, 0))
+        self.workspace = borrow(plan, Needs(BLOCK, JACOBIAN, 1, 1, 0, 0, 0))
         self.call = KernelCall()
         self.vector = aligned_zeros(plan.size)
         self.scratch = np.zeros((4, BLOCK * (plan.n_inputs + 1)))

@@ -4,3 +4,4 @@ from tagi_cy._kernels.simd.table cimport Function
 
 cdef class Activation(Gated):
     cdef Function function
+    cdef object steps

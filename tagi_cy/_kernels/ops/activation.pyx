@@ -7,14 +7,21 @@ from cpython.pycapsule cimport PyCapsule_GetPointer
 import numpy as np
 
 from tagi_cy._kernels.core.operation cimport SPAN, Job, Operation, run_spans, span_length
-from tagi_cy._kernels.core.state cimport Pass, advance
+from tagi_cy._kernels.core.state cimport Pass, Slot, advance, row_of
 from tagi_cy._kernels.ops.covariance cimport through_activation
-from tagi_cy._kernels.simd.table cimport LINEAR, LONG_TERMS, MAX_TERMS, SIGMOID, Family, Kernels
+from tagi_cy._kernels.simd.table cimport (
+    ADDS, DIVIDES, LINEAR, LONG_TERMS, MAX_TERMS, MOST_STEPS, MULTIPLIES, SIGMOID, Family, Kernels,
+    Step,
+)
 
 cnp.import_array()
 
 # In the order of `Family`.
-FAMILIES = "rectifier", "gelu", "sine", "sigmoid", "tanh", "softplus", "silu"
+FAMILIES = (
+    "rectifier", "gelu", "sine", "exponential", "sigmoid", "tanh", "softplus", "silu", "elu",
+    "formula",
+)
+ARITHMETIC = {"add": ADDS, "multiply": MULTIPLIES, "divide": DIVIDES}
 
 
 cdef void activate_task(void* job_, Py_ssize_t index, int _thread) noexcept nogil:
@@ -29,10 +36,16 @@ cdef void activate_task(void* job_, Py_ssize_t index, int _thread) noexcept nogi
 
 @cython.final
 cdef class Activation(Gated):
-    def __init__(self, int source, str family, double slope=0):
-        self.source, self.activates = source, True
-        self.function.family = <Family><int>FAMILIES.index(family)
-        self.function.slope = slope
+    """A formula has a row of `steps` for each `Step`."""
+
+    def __init__(self, int source, str family, double slope=0, double scale=0, steps=()):
+        if len(steps) > MOST_STEPS:
+            raise ValueError(f"A formula may have {MOST_STEPS} steps, not {len(steps)}.")
+        self.source, self.activates, self.steps = source, True, np.array(steps, np.float64)
+        self.function = Function(
+            <Family><int>FAMILIES.index(family), len(steps), slope, scale,
+            <Step*>cnp.PyArray_DATA(self.steps),
+        )
         self.series_terms = LONG_TERMS if self.function.family >= SIGMOID else MAX_TERMS
 
     def evaluate(self, table, z):
@@ -53,6 +66,16 @@ cdef class Activation(Gated):
 
     cdef void forward(self, Pass* p) noexcept nogil:
         run_spans(self, p, activate_task, 10 if p.rule == LINEAR else 30)
+
+    cdef void differentiate(self, Pass* p, Py_ssize_t points) noexcept nogil:
+        cdef Slot* source = &p.slots[self.source]
+        cdef Slot* target = &p.slots[self.target]
+        cdef Py_ssize_t n = source.row_step // 8, i
+        for i in range(points):
+            p.kernels.moment_derivatives(
+                self.function, n, row_of(source, source.mean, i), row_of(source, source.var, i),
+                row_of(target, target.moment_derivatives, i), points * n,
+            )
 
     cdef void propagate(self, Pass* p) noexcept nogil:
         through_activation(

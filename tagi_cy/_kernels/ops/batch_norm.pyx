@@ -26,7 +26,7 @@ cdef class ByChannel(Operation):
         return offset + 2 * self.step
 
     cdef inline char* note(self, Pass* p, int index) noexcept nogil:
-        return p.slots[self.target].gain + index * (self.notes // 4)
+        return p.slots[self.target].notes + index * (self.notes // 4)
 
     cdef inline Table pair(self, char* first, Py_ssize_t step) noexcept nogil:
         return Table(matrix(first, step, self.itemsize), self.itemsize)
@@ -38,7 +38,7 @@ cdef class ByChannel(Operation):
         memset(total, 0, 8 * self.channels)
         for row in range(p.rows):
             p.kernels.channel_sums(
-                self.pixels, self.channels, a + row * step, advance(b, row * step), total
+                self.pixels, self.channels, a + row * step, advance(b, row * step), 1, total
             )
         return total
 
@@ -132,15 +132,15 @@ cdef class Standardise(ByChannel):
 cdef class Rescale(ByChannel):
     """A dense layer of one input and one output for each channel."""
 
-    def __init__(self, int source, Py_ssize_t channels):
-        self.source, self.channels = source, channels
-        self.has_parameters = self.mixes_rows = True
+    cdef tuple strides  # of the parameters' axes, in channels
+
+    def __init__(self, int source, Py_ssize_t channels, tuple strides=(1,)):
+        self.source, self.channels, self.strides = source, channels, strides
+        self.has_parameters = True
 
     def layout(self):
-        return {
-            "weight": (self.offset, (self.itemsize,)),
-            "bias": (self.offset + self.step, (self.itemsize,)),
-        }
+        strides = tuple([stride * self.itemsize for stride in self.strides])
+        return {"weight": (self.offset, strides), "bias": (self.offset + self.step, strides)}
 
     cdef list panels(self):
         return [(0, self.channels, self.offset, 2 * self.step, self.offset)]

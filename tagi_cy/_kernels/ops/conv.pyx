@@ -1,12 +1,14 @@
 """The convolution: a dense layer's products, on tiles of patches gathered from the images.
 
 The weights are a matrix with a row for each column of `Patches`, and a column for each output
-channel. A tile's scratch has a fixed size, whatever the images and the batch.
+channel. A tile's scratch has a fixed size, whatever the images and the batch. A transposed
+convolution takes the same products the other way: its patches are the target's.
 """
 
 cimport cython
 from libc.string cimport memset
 
+from tagi_cy._kernels.core.arrays cimport Table, read, write
 from tagi_cy._kernels.core.operation cimport (
     Job, Operation, Panel, fill_squares, ones, padded_row, run_tasks,
 )
@@ -60,11 +62,12 @@ cdef void backward_task(void* job_, Py_ssize_t index, int thread) noexcept nogil
     cdef Job* job = <Job*>job_
     cdef Pass* p = job.p
     (<Conv>job.operation).pull(
-        p, index, thread, job.target.innovation, p.mean, job.source.innovation
+        p, index, thread, job.target.innovation, p.mean, job.source.innovation, job.source.reached
     )
     if job.source.precision != NULL:
         (<Conv>job.operation).pull(
-            p, index, thread, job.target.precision, p.mean_square, job.source.precision
+            p, index, thread, job.target.precision, p.mean_square, job.source.precision,
+            job.source.reached,
         )
 
 
@@ -73,15 +76,20 @@ cdef void shared_task(void* job_, Py_ssize_t index, int thread) noexcept nogil:
     (<Conv>job.conv).add_pixel(job, index, thread)
 
 
-@cython.final
 cdef class Conv(Operation):
+    """Without `lines`, its images have one line, and its weights no axis for that."""
+
     cdef Window window
     cdef Affine layer
-    cdef Py_ssize_t channels, pixels, depth, itemsize
+    cdef int image, grid  # the slots that the window moves over, and that has a pixel for each stop
+    cdef bint lines
+    cdef Py_ssize_t channels, pixels, depth, itemsize  # the first two are the grid's
     cdef Py_ssize_t tile_depth, tile_breadth, breadths  # in numbers, and tiles across the channels
+    cdef Py_ssize_t n_biases
 
-    def __init__(self, int source, Window window, Py_ssize_t channels):
-        self.source, self.window, self.channels = source, window, channels
+    def __init__(self, int source, Window window, Py_ssize_t channels, bint lines):
+        self.source, self.window, self.lines = source, window, lines
+        self.channels = self.n_biases = channels
         self.pixels = window.out_height * window.out_width
         self.depth = window.size_y * window.size_x * window.channels
         self.width = self.pixels * channels
@@ -89,12 +97,12 @@ cdef class Conv(Operation):
 
     def layout(self):
         cdef Py_ssize_t step = self.layer.in_step, pixel = step * self.window.channels
-        strides = self.itemsize, step, pixel * self.window.size_x, pixel
+        strides = (self.itemsize, step) + (pixel * self.window.size_x,) * self.lines + (pixel,)
         return {"weight": (self.layer.weights, strides), "bias": (self.layer.biases, strides[:1])}
 
     cdef Py_ssize_t place(self, Py_ssize_t width, Py_ssize_t itemsize, Py_ssize_t offset) noexcept:
         cdef Py_ssize_t step = padded_row(self.channels, itemsize)
-        self.itemsize = itemsize
+        self.itemsize, self.image, self.grid = itemsize, self.source, self.target
         self.work = 1.5 * self.pixels * self.depth * step
         self.full_work = self.work / 3 * (width + self.width + self.pixels)
         self.layer = Affine(offset, step, itemsize, offset + self.depth * step)
@@ -103,12 +111,12 @@ cdef class Conv(Operation):
         )
         self.tile_breadth = min(TILE_BREADTH // itemsize, self.channels)
         self.breadths = count_blocks(self.channels, self.tile_breadth)
-        return self.layer.biases + step
+        return self.layer.biases + padded_row(self.n_biases, itemsize)
 
     cdef list panels(self):
         """An even number of nearly equal ones, unless they would be too thin for a product."""
         cdef Py_ssize_t n = round_up(count_blocks(self.depth, self.tile_depth), 2)
-        cdef Py_ssize_t step = self.layer.in_step
+        cdef Py_ssize_t step = self.layer.in_step, biases = padded_row(self.n_biases, self.itemsize)
         cdef Py_ssize_t count = self.depth if self.depth < 24 else round_up(
             count_blocks(self.depth, n), 8
         )
@@ -116,7 +124,7 @@ cdef class Conv(Operation):
         for first in range(0, self.depth, count):
             end = min(first + count, self.depth)
             # The biases follow the weights, so the last panel simply runs on.
-            size = (end - first + (end == self.depth)) * step
+            size = (end - first) * step + (end == self.depth) * biases
             offset = self.layer.weights + first * step
             panels.append((first, end - first, offset, size, offset))
         return panels
@@ -147,7 +155,7 @@ cdef class Conv(Operation):
 
     cdef void move_patches(self, Pass* p, Tile* tile, char* images, bint back) noexcept nogil:
         p.kernels.move_patches(
-            &self.window, images, p.slots[self.source].row_step, &tile.patches, back
+            &self.window, images, p.slots[self.image].row_step, &tile.patches, back
         )
 
     cdef inline bint take_columns(self, Tile* tile, Py_ssize_t first) noexcept nogil:
@@ -159,14 +167,14 @@ cdef class Conv(Operation):
         return corner(weights_in(self.layer, vector), tile.patches.first_column, tile.first_channel)
 
     cdef void move_outputs(self, Pass* p, Tile* tile, char* array, bint store) noexcept nogil:
-        """Between the tile and an array of the target, one image at a time."""
+        """Between the tile and an array of the grid, one image at a time."""
         cdef Py_ssize_t done = 0, pixel, count, step = self.channels * self.itemsize
         cdef char* there
         cdef char* here
         while done < tile.patches.n_pixels:
             pixel = tile.patches.first_pixel + done
             count = min(self.pixels - pixel % self.pixels, tile.patches.n_pixels - done)
-            there = (array + pixel // self.pixels * p.slots[self.target].row_step
+            there = (array + pixel // self.pixels * p.slots[self.grid].row_step
                      + pixel % self.pixels * step + tile.first_channel * self.itemsize)
             here = address(tile.outputs, done, 0)
             if store:
@@ -197,15 +205,15 @@ cdef class Conv(Operation):
         return max(1, TILE_PIXELS // self.pixels)
 
     cdef void pull(
-        self, Pass* p, Py_ssize_t group, int thread, char* rows, char* vector, char* out
+        self, Pass* p, Py_ssize_t group, int thread, char* rows, char* vector, char* out, bint add
     ) noexcept nogil:
-        """Patches overlap, so a task takes whole images."""
-        cdef Slot* source = &p.slots[self.source]
+        """From the grid to the images. Patches overlap, so a task takes whole ones."""
+        cdef Py_ssize_t step = p.slots[self.image].row_step
         cdef Py_ssize_t first = group * self.group_rows(), breadth, column
         cdef Py_ssize_t end = min(first + self.group_rows(), p.rows), pixel = first * self.pixels
         cdef Tile tile
-        if not source.reached:
-            memset(out + first * source.row_step, 0, (end - first) * source.row_step)
+        if not add:
+            memset(out + first * step, 0, (end - first) * step)
         while pixel < end * self.pixels:
             for breadth in range(self.breadths):
                 tile = self.tile_at(p, pixel, end * self.pixels, breadth, thread)
@@ -238,7 +246,7 @@ cdef class Conv(Operation):
             multiply(p.kernels, panel.count, tile.n_channels, tile.patches.n_pixels,
                      transposed(tile.patches.cells), tile.outputs, sums,
                      sums if adds else nothing())
-            if panel.first + panel.count == self.depth:
+            if panel.first + panel.count == self.depth and self.grid == self.target:
                 sums = corner(biases_in(p, self.layer, vector), 0, tile.first_channel)
                 multiply(p.kernels, 1, tile.n_channels, tile.patches.n_pixels, ones(p),
                          tile.outputs, sums, sums if adds else nothing())
@@ -294,4 +302,134 @@ cdef class Conv(Operation):
 
     cdef void add_shared(self, Pass* p, Matrix moments, Matrix cov) noexcept nogil:
         cdef Shared job = Shared(<void*>self, p, moments, cov)
-        run(&p.team, shared_task, &job, self.pixels, self.work * self.pixels)
+        run(&p.team, shared_task, &job, self.width // self.n_biases, self.work * self.pixels)
+
+
+cdef void spread_task(void* job_, Py_ssize_t index, int thread) noexcept nogil:
+    cdef Job* job = <Job*>job_
+    cdef Pass* p = job.p
+    cdef Slot* source = job.source
+    cdef char* var = job.target.var
+    (<ConvTranspose>job.operation).spread(p, index, thread, source.mean, p.mean, job.target.mean)
+    if var != NULL:
+        (<ConvTranspose>job.operation).spread(
+            p, index, thread, source.square if source.var == NULL else source.second, p.var, var
+        )
+        if source.var != NULL:
+            (<Conv>job.operation).pull(p, index, thread, source.var, p.mean_square, var, True)
+
+
+cdef void spread_tangent_task(void* job_, Py_ssize_t index, int thread) noexcept nogil:
+    cdef Job* job = <Job*>job_
+    (<Conv>job.operation).pull(
+        job.p, index, thread, job.source.innovation, job.p.mean, job.target.innovation, False
+    )
+
+
+cdef void collect_task(void* job_, Py_ssize_t index, int thread) noexcept nogil:
+    cdef Job* job = <Job*>job_
+    cdef Pass* p = job.p
+    cdef Tile tile = (<Conv>job.operation).numbered_tile(p, index, thread)
+    (<ConvTranspose>job.operation).collect(
+        p, &tile, job.target.innovation, p.mean, job.source.innovation
+    )
+    if job.source.precision != NULL:
+        (<ConvTranspose>job.operation).collect(
+            p, &tile, job.target.precision, p.mean_square, job.source.precision
+        )
+
+
+@cython.final
+cdef class ConvTranspose(Conv):
+    """The window moves over the target, and `channels` are the source's."""
+
+    def __init__(self, int source, Window window, Py_ssize_t channels, bint lines):
+        super().__init__(source, window, channels, lines)
+        self.n_biases, self.notes = window.channels, 8 * window.channels
+        self.width = window.height * window.width * window.channels
+
+    cdef Py_ssize_t place(self, Py_ssize_t width, Py_ssize_t itemsize, Py_ssize_t offset) noexcept:
+        offset = Conv.place(self, width, itemsize, offset)
+        self.image, self.grid = self.target, self.source
+        return offset
+
+    cdef void spread(
+        self, Pass* p, Py_ssize_t group, int thread, char* rows, char* vector, char* out
+    ) noexcept nogil:
+        cdef Py_ssize_t first = group * self.group_rows(), n = self.n_biases, row
+        for row in range(first, min(first + self.group_rows(), p.rows)):
+            p.kernels.move_runs(self.width // n, n, vector + self.layer.biases, 0,
+                                out + row * p.slots[self.target].row_step, n * self.itemsize, False)
+        self.pull(p, group, thread, rows, vector, out, True)
+
+    cdef void collect(
+        self, Pass* p, Tile* tile, char* images, char* vector, char* out
+    ) noexcept nogil:
+        if p.slots[self.source].reached:
+            self.move_outputs(p, tile, out, False)
+        self.project(p, tile, images, vector, False, p.slots[self.source].reached)
+        self.move_outputs(p, tile, out, True)
+
+    cdef void forward(self, Pass* p) noexcept nogil:
+        if p.slots[self.target].var != NULL:
+            fill_squares(p, self.source)
+        run_tasks(self, p, spread_task, count_blocks(p.rows, self.group_rows()))
+
+    cdef void backward(self, Pass* p) noexcept nogil:
+        run_tasks(self, p, collect_task, self.count_tiles(p))
+
+    cdef void tangent(self, Pass* p) noexcept nogil:
+        run_tasks(self, p, spread_tangent_task, count_blocks(p.rows, self.group_rows()))
+
+    cdef void sum_biases(self, Pass* p, char* images, char* vector) noexcept nogil:
+        cdef Slot* target = &p.slots[self.target]
+        cdef Table sums = Table(biases_in(p, self.layer, vector), self.itemsize)
+        cdef double* total = <double*>target.notes
+        cdef Py_ssize_t n = self.n_biases, row, c
+        for c in range(n):
+            total[c] = read(sums, 0, c) if p.continues else 0
+        for row in range(p.rows):
+            p.kernels.channel_sums(
+                self.width // n, n, images + row * target.row_step, NULL, 1, total
+            )
+        for c in range(n):
+            write(sums, 0, c, total[c])
+
+    cdef void accumulate(self, Pass* p, const Panel* panel, int thread) noexcept nogil:
+        cdef Slot* source = &p.slots[self.source]
+        cdef Slot* target = &p.slots[self.target]
+        cdef bint last = panel.first + panel.count == self.depth
+        self.correlate(p, panel, thread, target.innovation, source.mean, p.gradient)
+        if last:
+            self.sum_biases(p, target.innovation, p.gradient)
+        if target.precision != NULL:
+            self.correlate(p, panel, thread, target.precision, source.square, p.curvature)
+            if last:
+                self.sum_biases(p, target.precision, p.curvature)
+
+    cdef void add_pixel(self, Shared* job, Py_ssize_t pixel, int _thread) noexcept nogil:
+        """As for a convolution. Two of the target's pixels share a weight where two of the source's
+        reach them through the same tap."""
+        cdef Window* w = &self.window
+        cdef Matrix variances = weights_in(self.layer, job.p.var)
+        cdef Py_ssize_t n = self.channels, a = pixel * w.channels, tap, y, x, i, j, b, c, k
+        cdef double total
+        for b in range(a + w.channels):
+            (<double*>address(job.cov, a + b % w.channels, b))[0] += (
+                <double*>(job.p.var + self.layer.biases)
+            )[b % w.channels]
+        for tap in range(w.size_y * w.size_x):
+            y = pixel // w.width + w.pad_y - tap // w.size_x
+            x = pixel % w.width + w.pad_x - tap % w.size_x
+            i = y // w.stride_y * w.out_width + x // w.stride_x
+            if not (0 <= i < self.pixels and self.unit_under(i, tap) == a):
+                continue
+            for j in range(i + 1):
+                b = self.unit_under(j, tap)
+                for c in range(w.channels if b >= 0 else 0):
+                    total = 0
+                    for k in range(n):
+                        total += (<double*>address(variances, tap * w.channels + c, k))[0] * (
+                            <double*>address(job.moments, i * n + k, j * n + k)
+                        )[0]
+                    (<double*>address(job.cov, a + c, b + c))[0] += total

@@ -57,7 +57,7 @@ cdef class Pooling(Operation):
 
     def __init__(self, int source, Window window, bint maximum):
         self.source, self.window = source, window
-        self.keeps_gain = self.chooses = maximum
+        self.keeps_gain = self.linearised = maximum
         self.width = window.out_height * window.out_width * window.channels
 
     cdef Py_ssize_t place(self, Py_ssize_t width, Py_ssize_t itemsize, Py_ssize_t offset) noexcept:

@@ -4,15 +4,11 @@ cimport cython
 from libc.stdint cimport uint64_t
 
 from tagi_cy._kernels.core.operation cimport (
-    SPAN, Gated, Job, Operation, pass_on, run_spans, run_tasks, span_length,
+    SPAN, Gated, Job, Operation, pass_on, run_rows, run_spans, span_length, task_rows,
 )
 from tagi_cy._kernels.core.state cimport WHOLE, Pass, Slot, advance
 from tagi_cy._kernels.ops.covariance cimport row_in
-from tagi_cy._kernels.simd.table cimport Draw, address, count_blocks, subkey
-
-
-cdef inline Py_ssize_t task_rows(const Slot* slot) noexcept nogil:
-    return count_blocks(SPAN, slot.row_step)
+from tagi_cy._kernels.simd.table cimport Draw, address, subkey
 
 
 cdef inline Py_ssize_t draw_rows(
@@ -103,7 +99,7 @@ cdef class Sample(Operation):
     cdef void forward(self, Pass* p) noexcept nogil:
         cdef Py_ssize_t row
         if p.slots[self.target].var == NULL:
-            run_tasks(self, p, draw_units, count_blocks(p.rows, task_rows(&p.slots[self.target])))
+            run_rows(self, p, draw_units)
         else:
             for row in range(p.rows):
                 self.add_variances(p, row)
@@ -143,4 +139,4 @@ cdef class Dropout(Gated):
         return Operation.place(self, width, itemsize, offset)
 
     cdef void forward(self, Pass* p) noexcept nogil:
-        run_tasks(self, p, dropout_task, count_blocks(p.rows, task_rows(&p.slots[self.target])))
+        run_rows(self, p, dropout_task)

@@ -1,12 +1,20 @@
 """Operations that only move units about or add them."""
 
 cimport cython
+cimport numpy as cnp
+from libc.string cimport memset
+
+import numpy as np
 
 from tagi_cy._kernels.core.operation cimport (
-    SPAN, Job, Operation, pass_on, run_spans, run_tasks, span_length,
+    SPAN, Job, Operation, pass_on, run_rows, run_spans, run_tasks, span_length, task_rows,
 )
 from tagi_cy._kernels.core.state cimport Pass, Slot, advance
-from tagi_cy._kernels.simd.table cimport count_blocks
+from tagi_cy._kernels.simd.table cimport Route, count_blocks
+
+cnp.import_array()
+
+ROUTE = np.dtype([(name, np.intp) for name in ("target", "source", "length")] + [("weight", float)])
 
 
 cdef inline void add_both(Job* job, Py_ssize_t at, char* a, char* b, char* out) noexcept nogil:
@@ -139,3 +147,76 @@ cdef class Selection(Operation):
 
     cdef void tangent(self, Pass* p) noexcept nogil:
         run_tasks(self, p, select_tangent_task, count_blocks(p.rows, self.rows))
+
+
+cdef void route_task(void* job_, Py_ssize_t index, int _thread) noexcept nogil:
+    cdef Job* job = <Job*>job_
+    (<Routing>job.operation).follow(job, index, job.source.mean, job.target.mean, 1, False)
+    (<Routing>job.operation).follow(job, index, job.source.var, job.target.var, 2, False)
+
+
+cdef void route_backward_task(void* job_, Py_ssize_t index, int _thread) noexcept nogil:
+    cdef Job* job = <Job*>job_
+    cdef Slot* source = job.source
+    (<Routing>job.operation).follow(job, index, source.innovation, job.target.innovation, 1, True)
+    (<Routing>job.operation).follow(job, index, source.precision, job.target.precision, 2, True)
+
+
+cdef void route_tangent_task(void* job_, Py_ssize_t index, int _thread) noexcept nogil:
+    cdef Job* job = <Job*>job_
+    cdef Slot* source = job.source
+    (<Routing>job.operation).follow(job, index, source.innovation, job.target.innovation, 1, False)
+
+
+@cython.final
+cdef class Routing(Operation):
+    """A fixed sparse linear map. Term k of the target's unit j is weights[k, j] times the source's
+    unit sources[k, j], and no two terms of a unit have the same source."""
+
+    cdef cnp.ndarray table
+    cdef const Route* routes
+    cdef Py_ssize_t n_routes
+
+    def __init__(self, int source, cnp.ndarray sources, cnp.ndarray weights):
+        self.source, self.width = source, sources.shape[1]
+        # A term continues a run if it takes the next source unit, with the same weight.
+        starts = np.ones((len(sources), self.width), bool)
+        starts[:, 1:] = (np.diff(sources) != 1) | (np.diff(weights) != 0)
+        first = np.flatnonzero(starts)
+        table = np.empty(len(first), ROUTE)
+        table["target"], table["length"] = first % self.width, np.diff(first, append=starts.size)
+        table["source"], table["weight"] = sources.ravel()[first], weights.ravel()[first]
+        table = table[table["weight"] != 0]
+        self.table = table[np.argsort(table["target"], kind="stable")]
+        self.routes, self.n_routes = <Route*>cnp.PyArray_DATA(self.table), len(self.table)
+
+    cdef Py_ssize_t place(self, Py_ssize_t width, Py_ssize_t itemsize, Py_ssize_t offset) noexcept:
+        self.work = 5.0 * itemsize * (self.width + self.table["length"].sum()) + 100 * self.n_routes
+        self.full_work = self.work * (width + self.width)
+        return offset
+
+    cdef void follow(
+        self, Job* job, Py_ssize_t index, char* source, char* target, int power, bint back
+    ) noexcept nogil:
+        cdef Py_ssize_t first = index * task_rows(job.target), row
+        cdef Py_ssize_t rows = min(task_rows(job.target), job.p.rows - first)
+        if source == NULL:
+            return
+        if not back:
+            memset(target + first * job.target.row_step, 0, rows * job.target.row_step)
+        elif not job.source.reached:
+            memset(source + first * job.source.row_step, 0, rows * job.source.row_step)
+        for row in range(first, first + rows):
+            job.p.kernels.follow_routes(
+                self.n_routes, self.routes, source + row * job.source.row_step,
+                target + row * job.target.row_step, power, back,
+            )
+
+    cdef void forward(self, Pass* p) noexcept nogil:
+        run_rows(self, p, route_task)
+
+    cdef void backward(self, Pass* p) noexcept nogil:
+        run_rows(self, p, route_backward_task)
+
+    cdef void tangent(self, Pass* p) noexcept nogil:
+        run_rows(self, p, route_tangent_task)

@@ -161,10 +161,35 @@ cdef void pool(
                 choice += n
 
 
-cdef void channel_sums(
-    Py_ssize_t pixels, Py_ssize_t channels, real* a, real* b, double* total
+cdef void follow_routes(
+    Py_ssize_t n, const Route* routes, real* source, real* target, int power, bint back
 ) noexcept nogil:
-    """Add each channel's Σ a b, or Σ a without b."""
+    """Add each run of the source to its run of the target, or the other way `back`, times that
+    power of its weight."""
+    cdef Py_ssize_t k, j, length, lanes = sizeof(floats) // sizeof(real)
+    cdef real weight
+    cdef real* a
+    cdef real* b
+    for k in range(n):
+        weight = routes[k].weight * (routes[k].weight if power == 2 else 1)
+        length = routes[k].length
+        a, b = source + routes[k].source, target + routes[k].target
+        if back:
+            a, b = b, a
+        while length >= lanes:
+            if real is float:
+                add_scaled(<floats*>b, <char*>&weight, <floats*>a)
+            else:
+                add_scaled(<doubles*>b, <char*>&weight, <doubles*>a)
+            a, b, length = a + lanes, b + lanes, length - lanes
+        for j in range(length):
+            b[j] += weight * a[j]
+
+
+cdef void channel_sums(
+    Py_ssize_t pixels, Py_ssize_t channels, real* a, real* b, int power, double* total
+) noexcept nogil:
+    """Add each channel's Σ a b^power, for a power of 1 or 2, or Σ a without b."""
     cdef Py_ssize_t i, c
     for i in range(pixels):
         if b == NULL:
@@ -172,7 +197,9 @@ cdef void channel_sums(
                 total[c] += a[i * channels + c]
         else:
             for c in range(channels):
-                total[c] += <double>a[i * channels + c] * b[i * channels + c]
+                total[c] += <double>a[i * channels + c] * b[i * channels + c] * (
+                    b[i * channels + c] if power == 2 else <real>1
+                )
 
 
 cdef void channel_affine(

@@ -4,8 +4,7 @@
 # normal t that `MomentDerivative` in table.pxd lists.
 
 cdef enum:
-    UNITS = 32
-    MOST_NODES = 8192  # on each side of the mean
+    UNITS = PAIR_BLOCK
 
 
 cdef void rectifier_derivatives(
@@ -41,8 +40,7 @@ cdef void rectifier_derivatives(
 cdef void smooth_derivatives(
     Function f, Py_ssize_t n, double* mean, const double* var, double* out, Py_ssize_t step
 ) noexcept nogil:
-    """By the trapezoidal rule, whose error falls exponentially with the number of nodes in a std
-    of t and in a unit of z. The sums are of changes from the mean, so little cancels."""
+    """By the trapezoidal rule. The sums are of changes from the mean, so little cancels."""
     cdef double std[UNITS]
     cdef double z[UNITS]
     cdef double centre[2][UNITS]
@@ -54,8 +52,7 @@ cdef void smooth_derivatives(
         std[i] = sqrt(var[i])
     for i in range(n):
         widest = larger(widest, std[i])
-    widest /= 0.55 if f.family == GELU else 0.3  # the stride in z that gives about 1e-12
-    cdef double stride = max(1 / sqrt(1.8 + widest * widest), 7.5 / MOST_NODES)
+    cdef double stride = node_spacing(f.family, widest)
     cdef int node, reach = <int>(7.5 / stride) if widest > 0 else 0
     memset(sums, 0, sizeof(sums))
     activate[double](f, LINEAR, n, mean, NULL, centre[0], NULL, centre[1])
@@ -96,6 +93,8 @@ cdef void moment_derivatives(
         count = min(<Py_ssize_t>UNITS, n - first)
         if f.family == RECTIFIER:
             rectifier_derivatives(f.slope, count, mean + first, var + first, out + first, step)
+        elif f.family == EXPONENTIAL or f.family == ELU:
+            exponential_derivatives(f, count, mean + first, var + first, out + first, step)
         else:
             smooth_derivatives(f, count, mean + first, var + first, out + first, step)
         first += count

@@ -24,6 +24,26 @@ cdef void scaled_pairs(
             row[j] *= row_gain * column_gain[j]
 
 
+cdef void describe_smooth(Function f, double* mean, double* var, PairBlock* block) noexcept nogil:
+    """For the sine, `scale` is half the variance, `pdf` the mean's sine and `cdf` its cosine. For
+    the exponential, `scale` is the activated mean."""
+    cdef double* series = &block.series[0][0]
+    cdef Mixture x
+    cdef int j
+    for j in range(PAIR_BLOCK):
+        block.inverse_scale[j] = 1 / larger[double](sqrt(var[j]), 1e-150)
+        block.scale[j] = growth(mean[j] + 0.5 * var[j]) if f.family == EXPONENTIAL else 0.5 * var[j]
+    if f.family == SINE:
+        sine_values[double](PAIR_BLOCK, mean, block.pdf, block.cdf)
+    elif f.family == ELU:
+        block.n_terms = elu_series(f, mean, var, series)
+    elif f.family == FORMULA:
+        block.n_terms = formula_series(f, mean, var, series)
+    elif f.family != EXPONENTIAL:
+        mix_components(f.family, mean, var, &x)
+        block.n_terms = logistic_series(f.family, var, &x, largest(var), series)
+
+
 cdef void describe_pairs(
     Function f, const double* mean, const double* var, const double* var_out, PairBlock* block
 ) noexcept nogil:
@@ -33,7 +53,7 @@ cdef void describe_pairs(
     cdef double t, inverse, a, pdf, cdf
     cdef int j, k
     if f.family >= SINE:
-        describe_smooth(f.family, mean, var, block)
+        describe_smooth(f, <double*>mean, <double*>var, block)
         return
     for j in range(PAIR_BLOCK):
         t = sqrt(var[j] + g)
@@ -118,6 +138,11 @@ cdef void smooth_pairs(
         if family == SINE:
             for j in range(PAIR_BLOCK):
                 out[j] = sine_covariance(out[j], rows, i, columns, j)
+            continue
+        if family == EXPONENTIAL:
+            for j in range(PAIR_BLOCK):
+                r[j] = rows.scale[i] * (columns.scale[j] * growth_less_one(out[j]))
+                out[j] = r[j] if out[j] != 0 else 0
             continue
         for j in range(PAIR_BLOCK):
             r[j] = clip[double](out[j] * rows.inverse_scale[i] * columns.inverse_scale[j], 1)

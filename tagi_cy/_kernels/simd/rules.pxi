@@ -144,8 +144,10 @@ cdef void linearised_moments(
     """Equation 3: f(μ), and f′(μ)² σ² if there is a variance."""
     cdef real slope = f.slope
     cdef Py_ssize_t i
-    if f.family >= SINE:
-        smooth_values(f.family, n, mean, mean_out, gain)
+    if f.family == FORMULA:
+        formula_values(f, n, mean, mean_out, gain)
+    elif f.family >= SINE:
+        smooth_values(f, n, mean, mean_out, gain)
     elif f.family == GELU:
         gelu(n, mean, mean_out, gain)
     else:
@@ -163,18 +165,52 @@ cdef void activate(
     """Equation 2. Without `var`, the plain function and its derivative."""
     cdef Py_ssize_t i = 0, count
     cdef real slope = f.slope
-    if f.family >= SINE and rule != LINEAR and var != NULL and largest_product(n, var, var) != 0:
-        smooth_moments(f.family, n, mean, var, mean_out, var_out, gain)
-        return
-    if rule == LINEAR or var == NULL or f.family >= SINE:
+    cdef Py_ssize_t block = (
+        FORMULA_BLOCK if f.family == FORMULA else PAIR_BLOCK if f.family >= SINE else UNIT_BLOCK
+    )
+    if rule == LINEAR or var == NULL or (f.family >= SINE and largest_product(n, var, var) == 0):
         linearised_moments(f, n, mean, var, mean_out, var_out, gain)
         return
     while i < n:
-        count = min(<Py_ssize_t>UNIT_BLOCK, n - i)
-        if f.family == GELU:
+        count = min(block, n - i)
+        if f.family == FORMULA:
+            formula_moments(f, count, mean + i, var + i, mean_out + i, var_out + i, gain + i)
+        elif f.family >= SINE:
+            smooth_moments(f, count, mean + i, var + i, mean_out + i, var_out + i, gain + i)
+        elif f.family == GELU:
             exact_gelu(count, mean + i, var + i, mean_out + i, var_out + i, gain + i)
         else:
             rectifier_moments(
                 rule, slope, count, mean + i, var + i, mean_out + i, var_out + i, gain + i
             )
         i += count
+
+
+cdef inline void leak_unit(const Leaky* u, Py_ssize_t i, real w, real w_var) noexcept nogil:
+    cdef real m = (<real*>u.mean)[i], v = (<real*>u.var)[i] if u.var != NULL else <real>0
+    cdef real rectified = (<real*>u.mean_out)[i], above = (<real*>u.gain)[i]
+    cdef real jump = <real>1 - w, negative = m - rectified, spread
+    (<real*>u.mean_out)[i], (<real*>u.gain)[i] = rectified + w * negative, w + jump * above
+    (<real*>u.negative)[i] = negative
+    if u.var_out != NULL:
+        spread = (<real*>u.var_out)[i] if u.var != NULL else <real>0
+        (<real*>u.var_out)[i] = (
+            v * w * (w + <real>2 * jump * above) + jump * jump * spread
+            + w_var * (negative * negative + larger(v - <real>2 * v * above + spread, <real>0))
+        )
+
+
+cdef void leak(
+    Py_ssize_t pixels, Py_ssize_t channels, const Leaky* units, real* slope, real* slope_var
+) noexcept nogil:
+    """From a ReLU's moments to those of max(z, 0) + w min(z, 0), for a Gaussian slope w."""
+    cdef Leaky u = units[0]
+    cdef real w = slope[0], w_var = slope_var[0]
+    cdef Py_ssize_t i, c
+    if channels == 1:
+        for i in range(pixels):
+            leak_unit(&u, i, w, w_var)
+        return
+    for i in range(pixels):
+        for c in range(channels):
+            leak_unit(&u, i * channels + c, slope[c], slope_var[c])

@@ -23,10 +23,10 @@ cdef int terms_by_reach[2][REACH_BINS + 1]
 cdef void tabulate_series() noexcept:
     cdef int k
     cdef double reach
-    for k in range(2, LONG_TERMS + 1):
+    for k in range(1, LONG_TERMS + 1):
         inverse_root[k] = 1 / sqrt(k)
         hermite_ratio[k] = sqrt((k - 1.0) / k)
-        second_ratio[k] = 1 / sqrt(k * (k - 1.0))
+        second_ratio[k] = 1 / sqrt(k * (k - 1.0)) if k > 1 else 0
     for k in range(REACH_BINS + 1):
         reach = min(((k + 1.0) / REACH_BINS) ** 2, SERIES_LIMIT)
         terms_by_reach[0][k] = min(MAX_TERMS, 1 + <int>(log(1e-6) / log(reach)))

@@ -44,12 +44,44 @@ cdef inline void logistic(real z, real* value, real* slope, real* tail) noexcept
     slope[0] = tail[0] * inverse * inverse
 
 
-cdef void smooth_values(Family family, Py_ssize_t n, real* z, real* out, real* gain) noexcept nogil:
+cdef void sine_values(Py_ssize_t n, real* z, real* out, real* gain) noexcept nogil:
+    """z = k π + r with |r| ≤ π/2, and Taylor's series in r. π is split in three so that k times its
+    first two parts is exact, which large z would pass."""
+    cdef real shift = 12582912.0 if real is float else 6755399441055744.0
+    cdef real most = 1e3 if real is float else 1e6
+    cdef real k, r, y, y4, odd, even, sign
+    cdef Py_ssize_t i
+    if not largest_product(n, z, z) < most * most:
+        for i in range(n):
+            out[i], gain[i] = sin(z[i]), cos(z[i])
+        return
+    for i in range(n):
+        k = (z[i] * <real>0.3183098861837907 + shift) - shift
+        if real is float:
+            r = (z[i] - k * <real>3.140625) - k * <real>9.675025939941406e-4
+        else:
+            r = (z[i] - k * 3.141592502593994) - k * 1.5099578831723193e-7
+        r -= k * <real>(1.5099579909783764e-7 if real is float else 1.0780605716316238e-14)
+        sign = <real>1 - <real>2 * magnitude(k - <real>2 * ((<real>0.5 * k + shift) - shift))
+        y = -r * r
+        y4 = (y * y) * (y * y)
+        odd = cubic[real](y, 1 / 362880.0, 1 / 39916800.0, 1 / 6227020800.0, 1 / 1307674368000.0)
+        even = cubic[real](y, 1 / 40320.0, 1 / 3628800.0, 1 / 479001600.0, 1 / 87178291200.0)
+        if real is double:
+            odd += y4 * (1 / 355687428096000.0) * cubic[real](y, 1, 1 / 342.0, 1 / 143640.0, 0)
+            even += y4 * (1 / 20922789888000.0) * cubic[real](y, 1, 1 / 306.0, 1 / 116280.0, 0)
+        out[i] = sign * r * (cubic[real](y, 1, 1 / 6.0, 1 / 120.0, 1 / 5040.0) + y4 * odd)
+        gain[i] = sign * (cubic[real](y, 1, 0.5, 1 / 24.0, 1 / 720.0) + y4 * even)
+
+
+cdef void smooth_values(Function f, Py_ssize_t n, real* z, real* out, real* gain) noexcept nogil:
+    cdef Family family = f.family
     cdef Py_ssize_t i
     cdef real value, slope, tail
     if family == SINE:
-        for i in range(n):
-            out[i], gain[i] = sin(z[i]), cos(z[i])
+        sine_values(n, z, out, gain)
+    elif family == EXPONENTIAL or family == ELU:
+        exponential_values(f, n, z, out, gain)
     elif family == SIGMOID:
         for i in range(n):
             logistic(z[i], &out[i], &gain[i], &tail)
@@ -163,46 +195,38 @@ cdef void logistic_variances(
         total[j] = closed if var[j] > limit else total[j]
 
 
-cdef void smooth_moments(
-    Family family, Py_ssize_t n, real* mean, real* var, real* mean_out, real* var_out, real* gain
+cdef void sine_moments(
+    double* m, const double* v, double* mean, double* var, double* gain
 ) noexcept nogil:
+    cdef double fade, lost
+    cdef int j
+    sine_values(PAIR_BLOCK, m, mean, gain)
+    for j in range(PAIR_BLOCK):
+        fade, lost = decay(-0.5 * v[j]), -growth_less_one(-v[j])
+        mean[j], gain[j] = fade * mean[j], fade * gain[j]
+        var[j] = lost * (0.5 * lost + gain[j] * gain[j])
+
+
+cdef void smooth_moments(
+    Function f, Py_ssize_t n, real* mean, real* var, real* mean_out, real* var_out, real* gain
+) noexcept nogil:
+    """Of at most PAIR_BLOCK units."""
     cdef double m[PAIR_BLOCK]
     cdef double v[PAIR_BLOCK]
     cdef double total[PAIR_BLOCK]
     cdef Mixture x
-    cdef Py_ssize_t i, j, first = 0
-    cdef double fade, lost, cosine
-    if family == SINE:
-        for i in range(n):
-            fade, lost, cosine = exp(-0.5 * var[i]), -expm1(-<double>var[i]), cos(mean[i])
-            mean_out[i], gain[i] = fade * sin(mean[i]), fade * cosine
-            var_out[i] = lost * (0.5 * lost + fade * fade * cosine * cosine)
-        return
-    while first < n:
-        for j in range(PAIR_BLOCK):
-            m[j], v[j] = mean[min(first + j, n - 1)], var[min(first + j, n - 1)]
-        mix_components(family, m, v, &x)
-        logistic_variances(family, v, &x, total)
-        for j in range(min(<Py_ssize_t>PAIR_BLOCK, n - first)):
-            i = first + j
-            mean_out[i], var_out[i], gain[i] = x.mean[j], total[j], x.gain[j]
-        first += PAIR_BLOCK
-
-
-cdef void describe_smooth(
-    Family family, const double* mean, const double* var, PairBlock* block
-) noexcept nogil:
-    """For the sine, `scale` is half the variance, `pdf` the mean's sine and `cdf` its cosine."""
-    cdef Mixture x
-    cdef int j
-    if family == SINE:
-        for j in range(PAIR_BLOCK):
-            block.scale[j], block.pdf[j], block.cdf[j] = 0.5 * var[j], sin(mean[j]), cos(mean[j])
-        return
+    cdef Py_ssize_t j
     for j in range(PAIR_BLOCK):
-        block.inverse_scale[j] = 1 / larger[double](sqrt(var[j]), 1e-150)
-    mix_components(family, mean, var, &x)
-    block.n_terms = logistic_series(family, var, &x, largest(var), &block.series[0][0])
+        m[j], v[j] = mean[min(j, n - 1)], var[min(j, n - 1)]
+    if f.family == SINE:
+        sine_moments(m, v, x.mean, total, x.gain)
+    elif f.family == EXPONENTIAL or f.family == ELU:
+        exponential_moments(f, m, v, x.mean, total, x.gain)
+    else:
+        mix_components(f.family, m, v, &x)
+        logistic_variances(f.family, v, &x, total)
+    for j in range(n):
+        mean_out[j], var_out[j], gain[j] = x.mean[j], total[j], x.gain[j]
 
 
 cdef inline double sine_covariance(

@@ -10,7 +10,7 @@ cdef enum:
     ROW_BYTES = 64
     # The pair covariance works on blocks of this many units,
     PAIR_BLOCK = 32
-    # with at most this many terms of its series, or that many for the logistic functions.
+    # with at most this many terms of its series, or that many for a long one.
     MAX_TERMS = 64
     LONG_TERMS = 512
     OBSERVED_WIDTH = 128
@@ -19,11 +19,21 @@ cdef enum Family:
     RECTIFIER = 0  # max(z, 0) + slope min(z, 0)
     GELU = 1
     SINE = 2
-    # From here on, the logistic function's relatives.
-    SIGMOID = 3
-    TANH = 4
-    SOFTPLUS = 5
-    SILU = 6
+    EXPONENTIAL = 3
+    # From here on, covariances are a long series. First come the logistic function's relatives.
+    SIGMOID = 4
+    TANH = 5
+    SOFTPLUS = 6
+    SILU = 7
+    ELU = 8  # scale · z above zero, and slope · (eᶻ − 1) below
+    FORMULA = 9
+
+cdef enum:
+    # What a formula's step does, if it does not apply a family from SINE to SILU.
+    ADDS = -1
+    MULTIPLIES = -2
+    DIVIDES = -3
+    MOST_STEPS = 16
 
 cdef enum Rule:
     LINEAR = 0
@@ -68,6 +78,25 @@ cdef struct Observed:
     double* evidence   # a row for each `Evidence`, which is added to
     Py_ssize_t evidence_step
 
+cdef enum Tally:
+    # One output's sums over a batch; v is a row's predicted variance and w the noise's share of it.
+    LOSS_ERROR   # Σ residual²
+    LOSS_EXCESS  # Σ w (residual²/v − 1)
+    LOSS_SHARE   # Σ w
+    TALLIES
+
+cdef struct Losses:
+    # One row's replicas in the outputs' slot, and arrays for its n outputs.
+    Py_ssize_t n, replicas, row_step
+    void* outputs
+    void* innovations
+    double* mean  # starts as what is added to the outputs
+    double* y
+    double* noise    # its variance
+    double* shifts   # of the targets, in noise stds; or NULL
+    double* tallies  # a row for each `Tally`, which is added to
+    bint is_gaussian
+
 cdef struct Warped:
     double* value
     double* slope
@@ -81,9 +110,29 @@ cdef struct Centres:
     Py_ssize_t width, step
     int order                  # 2 or 3 for Matérn's 5/2 or 7/2, and 0 for the Gaussian kernel
 
+cdef struct Operand:
+    double source, scale, shift  # of the step with that number; 0 is z
+
+cdef struct Step:
+    double kind
+    Operand left, right
+
 cdef struct Function:
     Family family
-    double slope
+    int n_steps
+    double slope, scale
+    const Step* steps
+
+cdef struct Groups:
+    # A row's runs of units that are normalised together.
+    Py_ssize_t count, length
+    bint softmax, centred
+    double epsilon
+
+cdef struct Route:
+    # A run of the target gains that multiple of a run of the source.
+    Py_ssize_t target, source, length
+    double weight
 
 cdef struct Matrix:
     char* data
@@ -133,6 +182,15 @@ cdef struct Patches:
     Py_ssize_t first_pixel, n_pixels, first_column, n_columns
     Matrix cells
 
+cdef struct Leaky:
+    # One row of a rectifier's units, before and after it. `negative` is E[min(z, 0)].
+    void* mean
+    void* var
+    void* mean_out
+    void* var_out
+    void* gain
+    void* negative
+
 # Loops whose arrays are float* in one table and double* in the other.
 ctypedef void (*Squares)(
     Py_ssize_t n, void* mean, void* var, void* square, void* second
@@ -152,6 +210,7 @@ ctypedef void (*Update)(
     double trust,
 ) noexcept nogil
 ctypedef void (*Observe)(const Observed* seen, void* unused) noexcept nogil
+ctypedef void (*Loss)(const Losses* row, void* unused) noexcept nogil
 ctypedef void (*Warp)(
     Py_ssize_t n, const double* x, const double* kappa, double limit, Warped out
 ) noexcept nogil
@@ -175,10 +234,22 @@ ctypedef void (*Pool)(
     const Window* w, void* image, void* out, void* choice, double weight, bint back
 ) noexcept nogil
 ctypedef void (*ChannelSums)(
-    Py_ssize_t pixels, Py_ssize_t channels, void* a, void* b, double* total
+    Py_ssize_t pixels, Py_ssize_t channels, void* a, void* b, int power, double* total
 ) noexcept nogil
 ctypedef void (*ChannelAffine)(
     Py_ssize_t pixels, Py_ssize_t channels, void* x, void* slope, void* shift, void* out, bint add
+) noexcept nogil
+ctypedef void (*Leak)(
+    Py_ssize_t pixels, Py_ssize_t channels, const Leaky* units, void* slope, void* slope_var
+) noexcept nogil
+ctypedef void (*FollowRoutes)(
+    Py_ssize_t n, const Route* routes, void* source, void* target, int power, bint back
+) noexcept nogil
+ctypedef void (*Normalise)(
+    const Groups* g, void* z, void* var, void* y, void* inverse
+) noexcept nogil
+ctypedef void (*Couple)(
+    const Groups* g, void* y, void* inverse, int power, void* x, void* out, bint add
 ) noexcept nogil
 
 cdef struct Kernels:
@@ -189,6 +260,7 @@ cdef struct Kernels:
     Scale scale
     Activate activate
     Observe observe
+    Loss regress, classify
     Measure measure
     Update update_parameters
     AdamLoop adam
@@ -200,6 +272,10 @@ cdef struct Kernels:
     Pool pool
     ChannelSums channel_sums
     ChannelAffine channel_affine
+    Leak leak
+    FollowRoutes follow_routes
+    Normalise normalise
+    Couple couple
     # The rest is in float64 whatever the table. `moment_derivatives` writes one array, `step`
     # long, for each `MomentDerivative`.
     Warp warp_inputs, warp_outputs

@@ -1,16 +1,18 @@
 # One instruction set's module: every loop, and the two tables that point to them.
 
 from cpython.pycapsule cimport PyCapsule_New
-from libc.math cimport cos, exp, expm1, fabs, log, sin, sqrt
+from libc.math cimport cos, fabs, log, sin, sqrt
 from libc.string cimport memcpy, memset
 
 from tagi_cy._kernels.simd.table cimport (
-    CENTRE_BLOCK, COV_BY_COV, COV_BY_SLOPE, EVIDENCE, EXPLAINED, GAIN, GAIN_BY_COV, GELU, LAMBDA,
-    LINEAR, LONG_TERMS, MAX_TERMS, MOMENT_DERIVATIVES, OBSERVED_WIDTH, PAIR_BLOCK, RECTIFIER,
-    RESISTED, SIGMOID, SILU, SINE, SOFTPLUS, SQUARE, SQUARED_ERROR, SQUARE_VAR, TANH, VAR_BY_BOTH,
-    VAR_BY_COVS, VAR_BY_SLOPES, VAR_BY_VAR, Activate, AdamLoop, AdamStep, Centres, ChannelAffine,
-    ChannelSums, ChooseMaxima, Draw, Family, Function, Kernels, Matrix, Measure, MovePatches,
-    MoveRuns, Observe, Observed, PairBlock, Patches, Pool, Product, Rule, Scale, Squares, StepSize,
+    ADDS, CENTRE_BLOCK, COV_BY_COV, COV_BY_SLOPE, DIVIDES, ELU, EVIDENCE, EXPLAINED, EXPONENTIAL,
+    FORMULA, GAIN, GAIN_BY_COV, GELU, LAMBDA, LINEAR, LONG_TERMS, LOSS_ERROR, LOSS_EXCESS,
+    LOSS_SHARE, MAX_TERMS, MOMENT_DERIVATIVES, MOST_STEPS, MULTIPLIES, OBSERVED_WIDTH, PAIR_BLOCK,
+    RECTIFIER, RESISTED, SIGMOID, SILU, SINE, SOFTPLUS, SQUARE, SQUARED_ERROR, SQUARE_VAR, TANH,
+    VAR_BY_BOTH, VAR_BY_COVS, VAR_BY_SLOPES, VAR_BY_VAR, Activate, AdamLoop, AdamStep, Centres,
+    ChannelAffine, ChannelSums, ChooseMaxima, Couple, Draw, Family, FollowRoutes, Function, Groups,
+    Kernels, Leak, Leaky, Loss, Losses, Matrix, Measure, MovePatches, MoveRuns, Normalise, Observe,
+    Observed, PairBlock, Patches, Pool, Product, Route, Rule, Scale, Squares, Step, StepSize,
     Ternary, Update, Warped, Window, address, corner, count_blocks, matrix, mix, round_up, tap_at,
 )
 
@@ -20,7 +22,9 @@ include "product.pxi"
 include "elementwise.pxi"
 include "series.pxi"
 include "near_one.pxi"
+include "exponential.pxi"
 include "smooth.pxi"
+include "formula.pxi"
 include "rules.pxi"
 include "moment_derivatives.pxi"
 include "observe.pxi"
@@ -29,6 +33,8 @@ include "correlation.pxi"
 include "pairs.pxi"
 include "random.pxi"
 include "image.pxi"
+include "groups.pxi"
+include "losses.pxi"
 
 cdef Kernels tables[2]
 
@@ -43,6 +49,8 @@ cdef void fill(Kernels* table, real* precision) noexcept:
     table.scale = <Scale>scale[real]
     table.activate = <Activate>activate[real]
     table.observe = <Observe>observe[real]
+    table.regress = <Loss>regress[real]
+    table.classify = <Loss>classify[real]
     table.measure = <Measure>measure[real]
     table.update_parameters = <Update>update_parameters[real]
     table.adam = <AdamLoop>adam[real]
@@ -56,6 +64,10 @@ cdef void fill(Kernels* table, real* precision) noexcept:
     table.pool = <Pool>pool[real]
     table.channel_sums = <ChannelSums>channel_sums[real]
     table.channel_affine = <ChannelAffine>channel_affine[real]
+    table.leak = <Leak>leak[real]
+    table.follow_routes = <FollowRoutes>follow_routes[real]
+    table.normalise = <Normalise>normalise[real]
+    table.couple = <Couple>couple[real]
     table.warp_inputs, table.warp_outputs = warp_inputs, warp_outputs
     table.correlate = correlate
     table.scrambled_normals, table.add_noise = scrambled_normals, add_noise

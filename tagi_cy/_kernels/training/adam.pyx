@@ -7,18 +7,19 @@ each pass's weights and extra vector.
 
 cimport cython
 cimport numpy as cnp
-from libc.math cimport exp, isfinite, pow, sqrt
+from libc.math cimport isfinite, pow, sqrt
 from libc.stdint cimport uint64_t
-from libc.string cimport memcpy
+from libc.string cimport memcpy, memset
 
-from tagi_cy._kernels.core.arrays cimport Table, read, slot_table, write
+from tagi_cy._kernels.core.arrays cimport Table, copy_rows, read, slot_table
 from tagi_cy._kernels.core.operation cimport Panel
 from tagi_cy._kernels.core.parallel cimport finish
 from tagi_cy._kernels.core.product cimport multiply
 from tagi_cy._kernels.core.state cimport Pass, Slot, nothing
 from tagi_cy._kernels.ops.weights cimport FIXED, GAUSSIAN, MOST_COPIES, Weights
 from tagi_cy._kernels.simd.table cimport (
-    ROW_BYTES, AdamStep, Matrix, address, corner, matrix, round_up, subkey, transposed,
+    LOSS_ERROR, LOSS_EXCESS, LOSS_SHARE, ROW_BYTES, TALLIES, AdamStep, Losses, Matrix, address,
+    corner, matrix, round_up, subkey, transposed,
 )
 from tagi_cy._kernels.training.train cimport Driver, Learner
 
@@ -33,11 +34,9 @@ cdef enum:
     PIECE = 4096  # bytes of a vector that stay in the cache between a sum and Adam's use of it
     COPY_GROUP = 4  # whose sums share one reading of the passes' gradients
 
-cdef struct Tally:
-    # One output's sums over a batch; v is a row's predicted variance and w the noise's share of it.
-    double error   # Σ residual²
-    double excess  # Σ w (residual²/v − 1)
-    double share   # Σ w
+
+cdef inline Table doubles(double* rows, Py_ssize_t n) noexcept nogil:
+    return Table(matrix(<char*>rows, 8 * n, 8), 8)
 
 
 cdef void realise_task(void* job, Py_ssize_t index, int _thread) noexcept nogil:
@@ -82,11 +81,12 @@ cdef class Adam(Learner):
         self.n_passes, self.n_summed, self.replicas = passes, passes, replicas
         self.n_vectors = passes + (0 if weights.kind == FIXED else 2 * passes)
         self.drawn_together = min(self.plan.n_outputs, MOST_COPIES // weights.n_copies)
-        self.n_sums = self.plan.n_outputs * sizeof(Tally) // 8
+        self.n_sums = self.plan.n_outputs * TALLIES
 
     cdef Py_ssize_t scratch_size(self, Py_ssize_t held) noexcept:
-        """Each pass's index, and the prior network's outputs."""
-        return self.n_passes * MOST_COPIES + held * self.plan.n_outputs
+        """Each pass's index, and for each row the four arrays of `Losses`, of which a block of rows
+        uses just one set of the last three."""
+        return self.n_passes * MOST_COPIES + 4 * held * self.plan.n_outputs
 
     cdef inline Matrix indices(self, Driver* driver) noexcept nogil:
         return matrix(<char*>driver.scratch, 8 * MOST_COPIES, self.plan.kernels.itemsize)
@@ -132,105 +132,62 @@ cdef class Adam(Learner):
             key = subkey(key, bits)
         self.plan.kernels.normals(0, count * self.weights.n_copies, key, 1, drawn)
 
-    cdef double target_noise(self, Driver* driver, double* drawn, Py_ssize_t j) noexcept nogil:
-        """A hypermodel's is linear in the index."""
-        cdef Py_ssize_t size = self.plan.kernels.itemsize, n = self.weights.n_copies, k
-        cdef Table numbers = Table(matrix(<char*>drawn, n * size, size), size)
-        cdef double total = 0
-        if n == 1:
-            return read(numbers, j, 0)
-        for k in range(1, n):
-            total += read(numbers, j, k) * read(Table(self.indices(driver), size), self.current, k)
-        return total / sqrt(n - 1)
-
-    cdef void regress(
-        self, Driver* driver, Table outputs, Table innovations, Py_ssize_t row, const double* mean,
-        Tally* tallies,
-    ) noexcept nogil:
-        """The Gaussian loss is (r²/v + log v)/2, with v the noise plus the replicas' variance.
-
-        Its gradient is weighted by v/noise (the β-NLL of Seitzer and others, 2022, at β = 1).
-        Otherwise a row that is fitted badly gains variance, and so loses its pull on the mean.
-        """
-        cdef Py_ssize_t j, k, replicas = self.replicas, used = self.drawn_together
+    cdef void perturb_targets(self, Driver* driver, Py_ssize_t row, double* shifts) noexcept nogil:
+        """A hypermodel's noise is linear in the index."""
+        cdef Py_ssize_t size = self.plan.kernels.itemsize, n = self.weights.n_copies
+        cdef Py_ssize_t first = 0, count, j, k
         cdef double drawn[MOST_COPIES]
-        cdef double noise, residual, v, inverse, centre, pull, spread_pull, part = 1.0 / replicas
-        for j in range(self.plan.n_outputs):
-            noise = self.levels[j]
-            if driver.known_std.cells.data != NULL:
-                noise = read(driver.known_std, row, j) ** 2
-            v = noise = max(noise, 1e-12)
-            centre = mean[j] if replicas > 1 else 0
-            for k in range(replicas if replicas > 1 else 0):
-                v += (read(outputs, k, j) - centre) ** 2 / (replicas - 1)
-            residual = read(driver.y, row, j) - mean[j]
-            tallies[j].error += residual * residual
-            inverse = 1 / v
-            tallies[j].excess += noise * inverse * (residual * residual * inverse - 1)
-            tallies[j].share += noise * inverse
-            if self.perturbation:
-                if used == self.drawn_together:
-                    self.draw_for_targets(driver, row, j, used, drawn)
-                    used = 0
-                residual += self.perturbation * sqrt(noise) * self.target_noise(driver, drawn, used)
-                used += 1
-            pull, spread_pull = residual * part, 0
-            if self.loss == GAUSSIAN_LOSS:
-                pull /= noise
-                if replicas > 1:
-                    spread_pull = (residual * residual * inverse - 1) / (noise * (replicas - 1))
-            for k in range(replicas):
-                write(innovations, k, j, pull + spread_pull * (read(outputs, k, j) - centre))
-
-    cdef void classify(
-        self, Driver* driver, Table innovations, Py_ssize_t row, double* logits, Tally* tallies
-    ) noexcept nogil:
-        cdef Py_ssize_t j, k, n = self.plan.n_outputs
-        cdef double top = logits[0], total = 0, mass = 0, residual
-        for j in range(n):
-            top = max(top, logits[j])
-        for j in range(n):
-            logits[j] = exp(logits[j] - top)
-            total += logits[j]
-            mass += read(driver.y, row, j)
-        for j in range(n):
-            residual = read(driver.y, row, j) - mass * logits[j] / total
-            tallies[j].error += residual * residual
-            for k in range(self.replicas):
-                write(innovations, k, j, residual / self.replicas)
+        cdef double factor = self.perturbation / sqrt(max(n - 1, 1))
+        cdef Table numbers = Table(matrix(<char*>drawn, n * size, size), size)
+        cdef Table index = Table(self.indices(driver), size)
+        while first < self.plan.n_outputs:
+            self.draw_for_targets(driver, row, first, self.drawn_together, drawn)
+            count = min(self.drawn_together, self.plan.n_outputs - first)
+            for j in range(count):
+                shifts[first + j] = factor * read(numbers, j, 0) if n == 1 else 0
+            for k in range(1, n):
+                for j in range(count):
+                    shifts[first + j] += factor * read(index, self.current, k) * read(numbers, j, k)
+            first += count
 
     cdef void observe(self, Driver* driver, Pass* p, Py_ssize_t first, double* sums) noexcept nogil:
         cdef int output = self.plan.output
         cdef Slot* slot = &p.slots[output]
-        cdef Table outputs = slot_table(p, output, slot.mean)
-        cdef Table innovations = slot_table(p, output, slot.innovation)
-        cdef Py_ssize_t n = self.plan.n_outputs, row, i, j, k
-        cdef double* means = driver.scratch + self.n_passes * MOST_COPIES + first * n
-        cdef double* mean
-        cdef double part = 1.0 / self.replicas
-        cdef bint has_prior = self.weights.prior != NULL
-        if has_prior:
+        cdef Py_ssize_t n = self.plan.n_outputs, rows = p.rows // self.replicas, row, i, j
+        cdef double* means = driver.scratch + self.n_passes * MOST_COPIES + 4 * first * n
+        cdef double* own = means + p.rows * n
+        cdef Losses losses = Losses(
+            n, self.replicas, slot.row_step, NULL, NULL, NULL, own, self.levels, NULL, sums,
+            self.loss == GAUSSIAN_LOSS,
+        )
+        if self.weights.prior == NULL:
+            memset(means, 0, 8 * rows * n)
+        else:
             self.weights.point_at_prior(p, self.realised(driver, 1, self.current))
             p.learning = False
             self.plan.forward(p, output)
-            for i in range(p.rows):
-                for j in range(n):
-                    means[i * n + j] = self.weights.prior_scale * read(outputs, i, j)
+            copy_rows(slot_table(p, output, slot.mean), 0, NULL, doubles(means, n), rows, n)
+            for j in range(rows * n):
+                means[j] *= self.weights.prior_scale
             p.mean, p.statistics, p.learning = driver.p.mean, driver.p.statistics, True
         self.plan.forward(p, output)
-        for i in range(p.rows // self.replicas):
-            mean = means + i * self.replicas * n
-            for j in range(n):
-                mean[j] = mean[j] if has_prior else 0
-                for k in range(self.replicas):
-                    mean[j] += read(outputs, k, j) * part
-            row = driver.chosen[first + i * self.replicas]
+        for i in range(rows):
+            row, losses.mean = driver.chosen[first + i * self.replicas], means + i * n
+            losses.outputs = slot.mean + i * self.replicas * slot.row_step
+            losses.innovations = slot.innovation + i * self.replicas * slot.row_step
+            copy_rows(driver.y, row, NULL, doubles(losses.y, n), 1, n)
             if self.loss == CROSS_ENTROPY:
-                self.classify(driver, innovations, row, mean, <Tally*>sums)
-            else:
-                self.regress(driver, outputs, innovations, row, mean, <Tally*>sums)
-            outputs.cells = corner(outputs.cells, self.replicas, 0)
-            innovations.cells = corner(innovations.cells, self.replicas, 0)
+                p.kernels.classify(&losses, NULL)
+                continue
+            if driver.known_std.cells.data != NULL:
+                losses.noise = own + n
+                copy_rows(driver.known_std, row, NULL, doubles(losses.noise, n), 1, n)
+                for j in range(n):
+                    losses.noise[j] *= losses.noise[j]
+            if self.perturbation:
+                losses.shifts = own + 2 * n
+                self.perturb_targets(driver, row, losses.shifts)
+            p.kernels.regress(&losses, NULL)
 
     cdef char* copy_gradients(
         self, Driver* driver, Py_ssize_t first, Py_ssize_t count, Py_ssize_t at, Py_ssize_t n,
@@ -277,11 +234,10 @@ cdef class Adam(Learner):
             at += PIECE
 
     cdef bint apply(self, Driver* driver, const double* sums) noexcept nogil:
-        cdef Tally* tallies = <Tally*>sums
         cdef double total = 0, count = self.steps[0] + 1
-        cdef Py_ssize_t j
+        cdef Py_ssize_t n = self.plan.n_outputs, j
         for j in range(self.plan.n_outputs):
-            total += tallies[j].error
+            total += sums[LOSS_ERROR * n + j]
         if not isfinite(<float>total if self.plan.kernels.itemsize == 4 else total):
             return False
         cdef double correction = sqrt(1 - pow(0.999, count))
@@ -290,10 +246,11 @@ cdef class Adam(Learner):
         finish(&driver.p.team, adam_task, driver, self.plan.n_panels, self.work(driver))
         self.steps[0] += 1
         for j in range(self.plan.n_outputs):
-            driver.errors[j] += tallies[j].error / self.n_passes
+            driver.errors[j] += sums[LOSS_ERROR * n + j] / self.n_passes
             # The likeliest noise, as a moving average over about fifty steps.
             if driver.known_std.cells.data == NULL and self.loss != CROSS_ENTROPY:
                 self.levels[j] = max(1e-12, self.levels[j] * (
-                    1 + max(1 / (count + 0.01), 0.02) * tallies[j].excess / tallies[j].share
+                    1 + max(1 / (count + 0.01), 0.02)
+                    * sums[LOSS_EXCESS * n + j] / sums[LOSS_SHARE * n + j]
                 ))
         return True

@@ -266,7 +266,7 @@ cdef tuple equip(Driver* driver, Learner learner, Py_ssize_t rows, int n_threads
     driver.sums_step = round_up(1 + learner.n_sums, 16)
     cdef Workspace workspace = borrow(plan, Needs(
         driver.held, learner.uses | TRAINING, 1 + driver.n_blocks, n_threads, learner.n_vectors,
-        driver.block,
+        driver.block, 0,
     ))
     cdef cnp.ndarray memory = np.empty(
         driver.n_blocks * driver.sums_step + driver.held + learner.scratch_size(driver.held)

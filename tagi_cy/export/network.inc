@@ -113,7 +113,7 @@ static void activate_pairs(const Layer *f, int rule, Slot in, double *gain, doub
                            double *series) {
     size_t n = f->n_out;
     for (size_t i = 0; rule == EXACT && f->kind >= SIGMOID && i < n; ++i)
-        logistic(f, in.mean[i], in.var[i], series + i * TERMS);
+        if (in.var[i] > 0) expand(f, in.mean[i], in.var[i], series + i * TERMS);
     for (size_t i = 0; i < n; ++i)
         for (size_t j = 0; j < i; ++j) {
             double c = cov[i * n + j], result = c * gain[i] * gain[j];
@@ -122,6 +122,8 @@ static void activate_pairs(const Layer *f, int rule, Slot in, double *gain, doub
                 /* the gains are all */
             } else if (f->kind == SINE) {
                 result = sine_covariance(m1, v1, m2, v2, c);
+            } else if (f->kind == EXPONENTIAL) {
+                result = gain[i] * (gain[j] * expm1(c));
             } else if (f->kind >= SIGMOID) {
                 double r = clip(c / (sqrt(v1) * sqrt(v2)), 1);
                 result = sum_series(series + i * TERMS, series + j * TERMS, r);

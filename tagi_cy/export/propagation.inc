@@ -26,6 +26,8 @@ static void square_root(size_t n, const double *cov, double *root, double *left)
 }
 
 static int is_covariance(const double *cov, double *root, double *spare) {
+    for (size_t i = 0; i < X; ++i)
+        if (status(X, cov + i * X) || cov[i * X + i] < 0) return 0;
     square_root(X, cov, root, spare);
     for (size_t i = 0; i < X; ++i) {
         multiply(1, X, X, root + i, 0, X, root, spare);
@@ -160,8 +162,7 @@ static void grow(Cubature *c, int term, size_t n, double *work) {
 }
 
 /* Each term's squared error, of the worst mean or std and over that std, at Student's 98% point.
- * The means' distances
- * from the centre are left in `y`. */
+ * The means' distances from the centre are left in `y`. */
 static void measure(Cubature *c, double *errors) {
     errors[INPUTS] = errors[PARAMETERS] = 0;
     for (size_t j = 0; j < Y; ++j) {
@@ -237,4 +238,22 @@ static int propagate_points(const double *mean, double *mean_out, double *cov, d
     square_root(Y, cov, c.products[0], c.y);
     multiply(Y, Y, Y, c.products[0], 1, Y, c.products[0], cov);
     return errors[INPUTS] + errors[PARAMETERS] <= allowed;
+}
+
+static int propagate(const double *mean, const double *cov, double *mean_out, double *cov_out,
+                     double *cross_cov, double *work) {
+    int reached = 1, varies = 0;
+    if (Y > MOST_PROPAGATED && !MODEL.is_network) return 4;
+    if (!is_covariance(cov, work + WORK, work + WORK + (size_t)X * X)) return 2;
+    if (input_status(mean)) return 1;
+    for (size_t k = 0; k < MODEL.n_codes; ++k)
+        if (cov[(size_t)MODEL.codes[2 * k] * (X + 1)] > 0) return 2;
+    for (size_t i = 0; i < X; ++i) varies |= cov[i * X + i] > 0;
+    if (MODEL.by_layers >> varies & 1) {
+        propagate_layers(&MODEL.members[0].net, mean, cov, mean_out, cov_out, cross_cov, work);
+        add_calibration(mean, cov_out, Y + 1, work);
+    } else {
+        reached = propagate_points(mean, mean_out, cov_out, cross_cov, work);
+    }
+    return status(Y, mean_out) | status((size_t)Y * Y, cov_out) ? 1 : reached ? 0 : 3;
 }
