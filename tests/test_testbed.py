@@ -11,6 +11,7 @@ class Claim:
         self.predict = lambda x: tg.Prediction(mean, std**2, np.full(len(x), 7.0))
 
 
+@pytest.mark.slow
 def test_the_kernel_is_that_of_wide_relu_networks():
     rng, width, total = np.random.default_rng(0), 1500, 0
     x = rng.normal(size=(4, 5))

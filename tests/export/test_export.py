@@ -189,6 +189,7 @@ def test_a_surrogate(posterior, heteroscedastic, tmp_path):
         compiled("propagate", [x[0], cov], size, (size, size), (3, size), status=2)
 
 
+@pytest.mark.slow
 def test_a_surrogate_with_a_trend_and_known_noise(tmp_path):
     x, y = toy_data(150, 9, 2, noise=0.001)
     y[:, 0] += 5 * x[:, 0]
@@ -218,6 +219,7 @@ def test_logarithms_bounds_and_what_a_design_cannot_show(tmp_path):
     check(model, points, tmp_path)
 
 
+@pytest.mark.slow
 def test_members_that_screen_their_inputs_beside_a_wide_one(tmp_path, monkeypatch):
     for module in "network_training", "process_training", "recipe":
         monkeypatch.setattr(f"tagi_cy.surrogate.{module}.MOST_INPUTS", 4)
@@ -231,6 +233,7 @@ def test_members_that_screen_their_inputs_beside_a_wide_one(tmp_path, monkeypatc
     check(model, x, tmp_path)
 
 
+@pytest.mark.slow
 def test_a_field_with_categories_and_fidelities(tmp_path):
     x, y, more = everything()
     model = tg.Surrogate(iterations=3).fit(x, y, fidelity=more["fidelity"])
@@ -320,6 +323,7 @@ def beam(tmp_path):
 
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="needs g++")
+@pytest.mark.slow
 def test_from_cpp_with_hostile_column_names(beam, tmp_path):
     (tmp_path / "main.cpp").write_text(CPP)
     run("g++", "-O2", *STRICT, "main.cpp", "-x", "c++", "beam.c", "-o", "main", cwd=tmp_path)

@@ -49,6 +49,7 @@ def test_a_job_that_is_killed_again_and_again_ends_as_one_left_alone(name, tmp_p
 
 
 @pytest.mark.parametrize("name", ["network", "full"])
+@pytest.mark.slow
 def test_a_finished_job_is_not_done_again(name, tmp_path):
     job(name, path := tmp_path / "job.tagi")
     written = path.stat().st_mtime_ns
@@ -67,6 +68,7 @@ def test_another_jobs_file_is_neither_resumed_nor_replaced(tmp_path):
     assert path.read_bytes() == content
 
 
+@pytest.mark.slow
 def test_a_table_of_over_a_gibibyte_streams_with_each_row_once(tmp_path):
     n, width = 70_001, 4096
     x = np.lib.format.open_memmap(tmp_path / "x.npy", "w+", np.float32, (n, width))  # sparse

@@ -60,6 +60,7 @@ def test_ten_thousand_sharp_updates_on_repeated_rows(noise_std, dtype):
 
 
 @pytest.mark.parametrize("batch_size", [1, 16, 256])
+@pytest.mark.slow
 def test_constant_noise_is_learned(batch_size, dtype):
     x, y, _ = noisy_sine(3000, 0, 1)
     net = dense([1, 40, 40, 1], dtype=dtype).fit(x, y, epochs=30, batch_size=batch_size)

@@ -179,6 +179,7 @@ def small(**options):
 
 @pytest.mark.parametrize("n", [60, 2500])
 @pytest.mark.parametrize("noise_std", [0.01, None])
+@pytest.mark.slow
 def test_default_intervals_hold_and_are_not_far_too_wide(n, noise_std):
     new_x, truth = toy_data(2000, noise=0, seed=99)
     new_y = toy_data(2000, noise=0.01, seed=99)[1]

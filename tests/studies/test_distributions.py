@@ -37,6 +37,7 @@ def test_an_equation_conditions_correlated_gaussians():
 
 
 @pytest.mark.parametrize("seed", range(4))
+@pytest.mark.slow
 def test_overlapping_constraints_agree_with_plain_rejection(seed):
     rng = np.random.default_rng(seed)
     marginals = [stats.randint(0, 5), stats.poisson(2), stats.lognorm(0.5), stats.norm(1, 2), 3.0]
@@ -109,6 +110,7 @@ def test_a_design_is_matched_to_the_models_columns_by_name():
 
 
 @pytest.mark.parametrize("digits", [3, 17])
+@pytest.mark.slow
 def test_studies_keep_to_the_plane_of_the_runs(digits, tmp_path):
     x = np.random.default_rng(0).dirichlet(np.ones(4), 80)
     model = tg.Surrogate().fit(x.round(digits), x @ [3, 5, 4, 6] - 8 * x[:, 0] * x[:, 2])

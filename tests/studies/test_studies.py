@@ -112,6 +112,7 @@ def test_a_networks_gradient_std_is_that_of_its_draws(activation):
 
 
 @every_posterior
+@pytest.mark.slow
 def test_a_surrogates_gradient_and_its_std(posterior):
     model, x = surrogate(posterior), runs(4, seed=9)[0]
     steps, result = np.array([1e-8, 5e-5, 2e-3]), tg.gradient(model, x)
@@ -169,6 +170,7 @@ def test_ishigami_with_an_inert_input_and_a_constant_output():
     assert "y0: x3" in repr(result)
 
 
+@pytest.mark.slow
 def test_fewer_runs_widen_the_intervals():
     few = tg.Surrogate().fit(*runs(40, noise=0.1))
     wide, narrow = (

@@ -63,6 +63,7 @@ def test_every_form_of_a_row_predicts_the_same(model):
         assert model.predict_mean(form) == model.predict_mean(row)
 
 
+@pytest.mark.slow
 def test_polars_and_other_types_give_the_same_model():
     pl, expected = pytest.importorskip("polars"), quick(X, sag(X)).predict_mean(NEW)
     plain, new = (pl.DataFrame(each.to_dict("list")) for each in (X, NEW))

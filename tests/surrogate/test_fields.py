@@ -113,6 +113,7 @@ def test_an_output_on_its_own_scale_and_course_is_not_drowned():
     assert relative_error(quick(X, outputs(X)), outputs(NEW))[[1500, -1]].max() < 0.03
 
 
+@pytest.mark.slow
 def test_white_noise_is_averaged_out_and_kept_apart():
     y = bump(X) + np.random.default_rng(0).normal(0, 0.02, (30, 300))
     for given in None, 0.02:
@@ -122,6 +123,7 @@ def test_white_noise_is_averaged_out_and_kept_apart():
         assert np.mean(abs(p.mean - bump(NEW)) < 1.96 * np.sqrt(p.epistemic_var)) > 0.8
 
 
+@pytest.mark.slow
 def test_constants_bounds_and_a_bad_run():
     y = np.column_stack([np.maximum(bump(X), 0), np.full(30, 7.0)])
     p = quick(X, y, output_bounds=(0, None)).predict(NEW)

@@ -130,6 +130,7 @@ def test_pure_noise_is_not_explained():
     assert max(q2) < 0.8
 
 
+@pytest.mark.slow
 def test_copies_share_a_fold_and_the_claim_is_that_of_refits():
     x = np.tile(uniform(20, 3), (2, 1))
     held = tg.Surrogate().fit(x, wavy(x)).cross_validation
@@ -147,6 +148,7 @@ def test_sweeps_are_scored_on_new_cases(cases):
     assert result.coverage >= 0.85
 
 
+@pytest.mark.slow
 def test_few_runs_of_many_inputs_are_not_oversold():
     slopes = np.random.default_rng(5).normal(size=40) / np.arange(1, 41) ** 0.5
     model, result = fit_and_test(
@@ -180,6 +182,7 @@ def test_a_bowl_in_twenty_inputs():
     assert fit_and_test(uniform(300, 20), lambda x: np.sum((x - 0.5) ** 2, axis=1))[1].q2 > 0.999
 
 
+@pytest.mark.slow
 def test_a_member_that_runs_away_loses_its_say():
     x, y = runs(200)
     model, points = tg.Surrogate(iterations=48).fit(x, y), runs(500, 1)[0]
@@ -249,6 +252,7 @@ def test_studies_and_scores_follow_the_logarithm():
 
 
 @pytest.mark.parametrize("shape", [lambda u: u, lambda u: np.exp(4 * u)], ids=["straight", "steep"])
+@pytest.mark.slow
 def test_a_margin_that_is_positive_in_every_run_may_still_fail(shape):
     x = uniform(60, 2)
     load = shape(x.sum(axis=1))
@@ -257,6 +261,7 @@ def test_a_margin_that_is_positive_in_every_run_may_still_fail(shape):
     assert tg.Surrogate(output_bounds=(0, None)).fit(x, margin).predict(weakest).interval()[0] >= 0
 
 
+@pytest.mark.slow
 def test_bounds_hold_by_name_whether_or_not_runs_touch_them(tmp_path):
     x, points = uniform(60, 2), 3 * uniform(500, 2, 1) - 1
     t = 30 * (x[:, 0] - x[:, 1] ** 2)
@@ -295,6 +300,7 @@ def test_bad_runs_are_named_and_leave_the_clean_fit(name, posterior):
     assert f" {', '.join(map(str, rows))} (from 0)" in repr(model)
 
 
+@pytest.mark.slow
 def test_a_bad_run_keeps_its_row_number_past_skipped_ones_and_reaches_the_report(tmp_path, capsys):
     table = pd.DataFrame(uniform(30, 3), columns=list("abc")).assign(y=smooth(uniform(30, 3)))
     table.loc[1, "y"], table.loc[7, "y"] = np.nan, -9999
@@ -326,6 +332,7 @@ def test_true_features_are_not_thrown_away(name):
         assert model.cross_validation.outliers == []
 
 
+@pytest.mark.slow
 def test_an_update_in_a_new_region_is_a_refit():
     x = uniform(64, 2) * [0.4, 1]
     x[60:, 0] += 0.6

@@ -36,12 +36,14 @@ def test_each_posterior_is_accurate_and_knows_it(posterior, q2):
 @pytest.mark.parametrize(
     ("posterior", "noise"), [("full", 0.02), ("last_layer", 0), ("diagonal", 0)]
 )
+@pytest.mark.slow
 def test_the_claimed_error_is_not_far_above_the_real_one(posterior, noise):
     """Without noise, the best of eight networks can be far better than one blind network."""
     model = fitted(posterior, 200, noise)
     assert model.cross_validation.rmse < 3 * model.validate(*runs(3000, 100, noise)).rmse
 
 
+@pytest.mark.slow
 def test_a_power_law_is_found_from_few_runs():
     x = np.random.default_rng(0).lognormal(0, 0.3, (2060, 4)) * [1, 10, 1e3, 1e-2]
     y = x[:, 0] ** 2.5 * np.sqrt(x[:, 1]) / (x[:, 2] * x[:, 3])
@@ -77,6 +79,7 @@ def test_noise_free_intervals_hold_on_the_worst_design_and_not_by_width(posterio
 
 
 @every_posterior
+@pytest.mark.slow
 def test_the_epistemic_variance_grows_away_from_the_data(posterior):
     model, (x, _) = fitted(posterior), TEST
     centre = x.mean(axis=0)
@@ -174,6 +177,7 @@ def test_many_outputs_of_varying_noise_share_one_decomposition():
 
 
 @pytest.mark.parametrize("noise_std", [None, 0.01])
+@pytest.mark.slow
 def test_many_inputs_do_as_well_as_least_squares_and_go_on_learning(noise_std):
     rng = np.random.default_rng(0)
     x, slopes = rng.normal(size=(3000, 120)), rng.normal(size=(120, 2)) / 11
@@ -219,6 +223,7 @@ def test_thousands_of_outputs_are_fitted_as_well_as_a_few(noise_std):
     assert 0.9 < many.coverage.mean() < 0.99
 
 
+@pytest.mark.slow
 def test_doubled_runs_are_fitted_and_calibrated_again():
     model = tg.Surrogate().fit(*runs(20)).update(*runs(130, seed=1))
     assert model.cross_validation.n_rows == 150
