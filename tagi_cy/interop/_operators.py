@@ -219,7 +219,11 @@ def contracted(equation: str, *operands: Any) -> Tensor:
     terms = {
         isinstance(x, Tensor): (axes, x) for axes, x in zip(given.split(","), operands, strict=True)
     }
-    if len(operands) != 2 or len(terms) != 2 or not arrow:
+    if not arrow:  # then the result has the axes that occur once, in alphabetical order
+        result = "..." * ("..." in given) + "".join(
+            sorted(k for k in given if k.isalpha() and given.count(k) == 1)
+        )
+    if len(operands) != 2 or len(terms) != 2:
         raise UnsupportedError(f"the einsum {equation!r} of anything but a tensor and a constant")
     (own, x), (other, constant) = terms[True], terms[False]
     spread = "".join(map(chr, range(0x3B1, 0x3B1 + x.ndim - len(own.replace("...", "")))))
