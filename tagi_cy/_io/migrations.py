@@ -96,18 +96,28 @@ def _from_1_to_2(kind: str, state: State) -> State:
     return state
 
 
-def _from_2_to_3(kind: str, state: Any) -> Any:
-    """Every model gains two facts about its columns, and so do the networks inside it."""
+def _with_blanks(state: Any, beside: str, *keys: str) -> Any:
+    """Every dict that has the key `beside`, however deep, gains those keys with None."""
     if isinstance(state, list):
-        return [_from_2_to_3(kind, part) for part in state]
+        return [_with_blanks(part, beside, *keys) for part in state]
     if not isinstance(state, dict):
         return state
-    added = dict.fromkeys(["equations", "attempts"] if "input_names" in state else [])
-    return {key: _from_2_to_3(kind, part) for key, part in state.items()} | added
+    added = dict.fromkeys(keys if beside in state else ())
+    return {key: _with_blanks(part, beside, *keys) for key, part in state.items()} | added
+
+
+def _from_2_to_3(kind: str, state: State) -> State:
+    """Every model gains two facts about its columns, and so do the networks inside it."""
+    return dict(_with_blanks(state, "input_names", "equations", "attempts"))
+
+
+def _from_3_to_4(kind: str, state: State) -> State:
+    """A surrogate with no extent keeps its variances beyond the runs."""
+    return dict(_with_blanks(state, "committee", "extent"))
 
 
 # The first takes version 1 to 2. To change the saved form, add a step.
-STEPS: list[Callable[[str, State], State]] = [_from_1_to_2, _from_2_to_3]
+STEPS: list[Callable[[str, State], State]] = [_from_1_to_2, _from_2_to_3, _from_3_to_4]
 FORMAT_VERSION = 1 + len(STEPS)
 
 

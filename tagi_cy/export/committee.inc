@@ -58,6 +58,19 @@ static double trust(const Model *M, Scratch s, size_t g) {
     return 1 / (1 + s.spread[g] * M->inverse_reach[g]);
 }
 
+/* Beyond the runs, a share of the digits that the variance claims is lost. */
+static void widen(const Model *M, Scratch s) {
+    double squares = 0;
+    for (size_t i = 0; i < X; ++i) {
+        const double *row = M->extent + 3 * i;
+        double beyond = (positive(row[0] - s.x[i]) + positive(s.x[i] - row[1])) * row[2];
+        squares += beyond * beyond;
+    }
+    for (size_t y = 0; squares > 0 && y < M->n_out; ++y)
+        s.var[y] *= pow(1 + (1 + s.mean[y] * s.mean[y]) / (s.var[y] + M->least_var),
+                        -expm1(-sqrt(squares)));
+}
+
 static void add_gaps(const Model *M, Scratch s) {
     const double *bulge = M->bulges;
     for (size_t k = 0; k < M->n_bulges + M->n_products; ++k) {
@@ -142,6 +155,7 @@ static void mix(const Model *M, Scratch s, int with_variance, double *work) {
             s.var[y] += m->variance_weight[w] * trust(M, s, g) / s.own[y] * s.vars[c];
     }
     for (size_t y = 0; y < M->n_out; ++y) s.var[y] = s.var[y] * M->epistemic[y] + M->flat[y];
+    if (with_variance && M->extent) widen(M, s);
     if (with_variance) add_gaps(M, s);
 }
 

@@ -27,6 +27,9 @@ typedef struct Model {
     const Member *members;
     const double *inverse_reach; /* (n_groups, n_out) */
     double disagreement;
+    /* For each input: the ends of the runs, and the rate at which digits are lost beyond them. */
+    const double *extent;
+    double least_var;
     size_t n_bulges, n_products; /* functions that the training design could not show */
     const double *bulges;        /* for each: its input, its number of levels, and the levels */
     const double *products;      /* for each: two inputs, and what they are measured from */

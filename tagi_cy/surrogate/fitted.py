@@ -17,6 +17,7 @@ from tagi_cy.layers import Activation
 from tagi_cy.surrogate.calibration import Calibration
 from tagi_cy.surrogate.committee import Committee
 from tagi_cy.surrogate.encoder import Encoder
+from tagi_cy.surrogate.extent import Extent
 from tagi_cy.surrogate.gaps import Gaps
 from tagi_cy.surrogate.layerwise import between, fixed_network, side_by_side
 from tagi_cy.surrogate.member import scaled_difference_var
@@ -32,6 +33,7 @@ class Fitted(Predictor):
     guided: Indices  # the outputs whose guides follow the encoded inputs
     committee: Committee
     calibration: Calibration
+    extent: Extent | None  # None if the model was saved without one
     gaps: Gaps | None
 
     @property
@@ -73,9 +75,21 @@ class Fitted(Predictor):
     def _own(self, rows: Array) -> tuple[Array, Array]:
         mean, var = self.committee.moments(rows)
         var = self.calibration.epistemic_var(var)
+        if self.extent is not None:
+            var *= self.extent.widening(rows, mean, var)
         if self.gaps is not None:
             var += self.gaps(rows) ** 2 @ self.gaps.variances
         return mean, var
+
+    def _stretch(self, rows: Array) -> Array:
+        """The factor on a calibrated deviation. Only rows beyond the runs pay for a variance."""
+        factors = np.ones((len(rows), self.widths[1]))
+        if self.extent is not None and len(far := np.flatnonzero(self.extent.lost(rows))):
+            mean, var = self.committee.moments(rows[far])
+            factors[far] = self.extent.widening(
+                rows[far], mean, self.calibration.epistemic_var(var)
+            )
+        return np.sqrt(factors)
 
     @override
     def latent(self, x: Array) -> tuple[Array, Array, Array]:
@@ -115,8 +129,9 @@ class Fitted(Predictor):
             else self.transform.slopes(rows)
             for rows in (a, b)
         )
-        var = self.committee.difference_var(a, b, (s, t)) * self.calibration.epistemic
-        var += (s - t) ** 2 * self.calibration.flat
+        wide = s * self._stretch(a), t * self._stretch(b)
+        var = self.committee.difference_var(a, b, wide) * self.calibration.epistemic
+        var += (wide[0] - wide[1]) ** 2 * self.calibration.flat
         if self.gaps is not None:
             first, second, variances = self.gaps(a), self.gaps(b), self.gaps.variances
             own = first**2 @ variances, second**2 @ variances
@@ -153,7 +168,7 @@ class Fitted(Predictor):
 
         def values(x: Array) -> Array:
             mean, deviation = draw(rows := self.encode(x))
-            deviation = size * deviation + shift
+            deviation = (size * deviation + shift) * self._stretch(rows)
             if self.gaps is not None:
                 deviation += self.gaps(rows) @ unseen
             if self.modes is not None:
@@ -208,7 +223,8 @@ class Fitted(Predictor):
     @override
     def description(self) -> State:
         fields: State = {"lower": self._guide, "n_guides": len(self.guided), "guides": self.guided}
-        for part in self.encoder, self.transform, self.committee, self.calibration, self.gaps:
+        parts = self.encoder, self.transform, self.committee, self.calibration
+        for part in *parts, self.extent, self.gaps:
             fields |= part.description() if part else {}
         return fields
 
@@ -223,6 +239,7 @@ class Fitted(Predictor):
             guided=np.arange(len(state["error"]))[state["guided"]],
             committee=Committee.from_state(state["committee"], settings),
             calibration=Calibration.from_state(state["calibration"]),
+            extent=state["extent"] and Extent.from_state(state["extent"], len(encoder.floor)),
             gaps=state["gaps"] and Gaps.from_state(state["gaps"]),
         )
         n_guides = len(fitted.guided) if fitted.lower else 0

@@ -12,6 +12,7 @@ from tagi_cy.surrogate.correlation import error_modes
 from tagi_cy.surrogate.cross_fit import CrossFit, Unseen
 from tagi_cy.surrogate.data import TINY, Data, Job
 from tagi_cy.surrogate.design import Design
+from tagi_cy.surrogate.extent import Extent
 from tagi_cy.surrogate.fitted import Fitted
 from tagi_cy.surrogate.folds import all_but, row_keys
 from tagi_cy.surrogate.gaps import Gaps
@@ -228,6 +229,7 @@ def fit(
         guided=ready.guided,
         committee=committee,
         calibration=calibration,
+        extent=Extent.of(data.x[:, : table.x.shape[1]], job.shards),
         gaps=Gaps.of(design, excess, data, job.shards),
         cross_validation=Validation(0, 0, 0, 0, 0),
         modes=modes,

@@ -79,8 +79,9 @@ def _taken_in(fitted: Fitted, new: Table, job: Job) -> Fitted:
     if every is not None:
         bad = fitted.cross_validation.outliers
         good = _weighed(fitted, every[np.flatnonzero(~np.isin(every.numbers, bad))])
-    committee = fitted.committee.updated(good, _weighed(fitted, new), job)
-    return replace(fitted, committee=committee, runs=every)
+    committee = fitted.committee.updated(good, added := _weighed(fitted, new), job)
+    extent = fitted.extent and fitted.extent.including(added.x)
+    return replace(fitted, committee=committee, extent=extent, runs=every)
 
 
 def _absorbed[P: (Field, Fitted)](
