@@ -59,11 +59,11 @@ static double trust(const Model *M, Scratch s, size_t g) {
 }
 
 /* Beyond the runs, a share of the digits that the variance claims is lost. */
-static void widen(const Model *M, Scratch s) {
+static void widen(const Model *M, Scratch s, const double *x) {
     double squares = 0;
     for (size_t i = 0; i < X; ++i) {
-        const double *row = M->extent + 3 * i;
-        double beyond = (positive(row[0] - s.x[i]) + positive(s.x[i] - row[1])) * row[2];
+        const double *row = M->extent + 4 * i, at = row[3] ? x[i] : s.x[i];
+        double beyond = (positive(row[0] - at) + positive(at - row[1])) * row[2];
         squares += beyond * beyond;
     }
     for (size_t y = 0; squares > 0 && y < M->n_out; ++y)
@@ -155,8 +155,6 @@ static void mix(const Model *M, Scratch s, int with_variance, double *work) {
             s.var[y] += m->variance_weight[w] * trust(M, s, g) / s.own[y] * s.vars[c];
     }
     for (size_t y = 0; y < M->n_out; ++y) s.var[y] = s.var[y] * M->epistemic[y] + M->flat[y];
-    if (with_variance && M->extent) widen(M, s);
-    if (with_variance) add_gaps(M, s);
 }
 
 /* The guides, that many stds from their means. */
@@ -205,6 +203,8 @@ static Scratch combine(const Model *M, const double *x, int with_variance, doubl
     }
     set_guides(M, s, below, 0);
     mix(M, s, with_variance, work);
+    if (with_variance && M->extent) widen(M, s, x);
+    if (with_variance) add_gaps(M, s);
     for (size_t y = 0; y < M->n_out; ++y) s.var[y] += s.passed[y] * s.passed[y];
     return s;
 }

@@ -27,7 +27,8 @@ typedef struct Model {
     const Member *members;
     const double *inverse_reach; /* (n_groups, n_out) */
     double disagreement;
-    /* For each input: the ends of the runs, and the rate at which digits are lost beyond them. */
+    /* For each input: the ends of the runs, the rate at which digits are lost beyond them, and
+     * whether no run varied it, which leaves those in the user's units. */
     const double *extent;
     double least_var;
     size_t n_bulges, n_products; /* functions that the training design could not show */

@@ -7,63 +7,82 @@ exponentially with the distance (by Hadamard's three-circles theorem). So does o
 share, and M the variance of knowing nothing, a variance v becomes v^α (v + M)^(1 − α).
 """
 
+import functools
 from dataclasses import dataclass
 
 import numpy as np
 
 from tagi_cy._runtime.ranks import Ranks
 from tagi_cy._utils import validation as check
-from tagi_cy._utils.types import Array, State
+from tagi_cy._utils.types import Array, Indices, State
 from tagi_cy.surrogate.data import TINY
+from tagi_cy.surrogate.encoder import Encoder
 
 # The distance, in ranges of the runs, that leaves 1/e of the digits. On numerical simulators a
 # longer one covers too little in the worst designs, and a shorter one only widens the intervals.
 DECAY = 1.5
+ROUNDING = 1e-6  # of a constant that has passed through float32, or been printed
 
 
 @dataclass(frozen=True)
 class Extent:
-    low: Array  # (X,), of the encoded inputs, as is the next
+    """Its coordinates are the encoded inputs. One that no run varied has no encoding, so it stays
+    in the user's units, where its range is its rounding: the runs say nothing of other values."""
+
+    low: Array  # (X,), as is the next
     high: Array
+    constants: Indices
 
     @classmethod
-    def of(cls, x: Array, ranks: Ranks) -> Extent:
+    def of(cls, rows: Array, encoder: Encoder, ranks: Ranks) -> Extent:
         """n runs stop short of each end of their domain by about 1/(n − 1) of their range.
         Held-out runs lie that far out too, so the calibration already speaks for it."""
-        ends = np.array(ranks.gather([x.min(0, initial=np.inf), x.max(0, initial=-np.inf)]))
+        own = rows[:, : len(encoder.floor)]
+        ends = np.array(ranks.gather([own.min(0, initial=np.inf), own.max(0, initial=-np.inf)]))
         low, high = ends[:, 0].min(axis=0), ends[:, 1].max(axis=0)
-        margin = (high - low) / max(ranks.total(len(x)) - 1, 1)
-        return cls(low - margin, high + margin)
+        margin = (high - low) / max(ranks.total(len(rows)) - 1, 1)
+        constants = np.setdiff1d(np.flatnonzero(encoder.scaling.scale == 0), encoder.labelled)
+        low[constants] = high[constants] = values = encoder.scaling.centre[constants]
+        margin[constants] = ROUNDING * abs(values) + 1e-100
+        return cls(low - margin, high + margin, constants)
 
-    def including(self, rows: Array) -> Extent:
-        x = rows[:, : len(self.low)]
-        return Extent(np.minimum(self.low, x.min(axis=0)), np.maximum(self.high, x.max(axis=0)))
+    def _points(self, x: Array, rows: Array) -> Array:
+        points = rows[:, : len(self.low)].copy()
+        points[:, self.constants] = x[:, self.constants]
+        return points
 
-    @property
+    def including(self, x: Array, rows: Array) -> Extent:
+        points = np.vstack([self._points(x, rows), self.low, self.high])
+        return Extent(points.min(axis=0), points.max(axis=0), self.constants)
+
+    @functools.cached_property
     def _rates(self) -> Array:
         widths = DECAY * (self.high - self.low)
         return np.divide(1, widths, out=np.zeros(len(widths)), where=widths > 0)
 
-    def lost(self, rows: Array) -> Array:
-        """(n, 1): the share of the digits that is lost, 1 − α."""
-        x = rows[:, : len(self.low)]
-        beyond = (x - x.clip(self.low, self.high)) * self._rates
+    def lost(self, x: Array, rows: Array) -> Array:
+        """(n, 1): the share of the digits that is lost, 1 − α, at inputs with these encodings."""
+        beyond = self._points(x, rows)
+        beyond -= beyond.clip(self.low, self.high)
+        beyond *= self._rates
         return np.asarray(-np.expm1(-np.sqrt(np.einsum("ij,ij->i", beyond, beyond)))[:, None])
-
-    def widening(self, rows: Array, mean: Array, var: Array) -> Array:
-        """The factor on the latent variance. To know nothing is to be unsure of the runs' spread,
-        which is one, and of the whole predicted distance from their mean."""
-        if not (lost := self.lost(rows)).any():
-            return np.ones((1, 1))
-        return np.asarray((1 + (1 + mean**2) / (var + TINY)) ** lost)
 
     def description(self) -> State:
         """For the exported C."""
-        return {"extent": np.column_stack([self.low, self.high, self._rates]), "least_var": TINY}
+        constant = np.isin(np.arange(len(self.low)), self.constants)
+        table = np.column_stack([self.low, self.high, self._rates, constant])
+        return {"extent": table, "least_var": TINY}
 
     def state(self) -> State:
-        return vars(self).copy()
+        return {"low": self.low, "high": self.high, "constants": self.constants}
 
     @classmethod
     def from_state(cls, state: State, n_inputs: int) -> Extent:
-        return cls(*(check.shaped(state[key], key, (n_inputs,)) for key in ("low", "high")))
+        low, high = (check.shaped(state[key], key, (n_inputs,)) for key in ("low", "high"))
+        return cls(low, high, np.arange(n_inputs)[state["constants"]].reshape(-1))
+
+
+def widening(lost: Array, mean: Array, var: Array) -> Array:
+    """The factor on a latent variance. To know nothing is to be unsure of the runs' spread, which
+    is one, and of the whole predicted distance from their mean."""
+    return np.asarray((1 + (1 + mean**2) / (var + TINY)) ** lost)

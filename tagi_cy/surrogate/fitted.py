@@ -17,7 +17,7 @@ from tagi_cy.layers import Activation
 from tagi_cy.surrogate.calibration import Calibration
 from tagi_cy.surrogate.committee import Committee
 from tagi_cy.surrogate.encoder import Encoder
-from tagi_cy.surrogate.extent import Extent
+from tagi_cy.surrogate.extent import Extent, widening
 from tagi_cy.surrogate.gaps import Gaps
 from tagi_cy.surrogate.layerwise import between, fixed_network, side_by_side
 from tagi_cy.surrogate.member import scaled_difference_var
@@ -72,31 +72,33 @@ class Fitted(Predictor):
         """What a latent variance of the lower fidelity causes here, by the secant over ±1 std."""
         return ((self.shifted(rows, std := np.sqrt(var)) - self.shifted(rows, -std)) / 2) ** 2
 
-    def _own(self, rows: Array) -> tuple[Array, Array]:
-        mean, var = self.committee.moments(rows)
+    def _beyond(self, x: Array, rows: Array) -> tuple[Indices, Array]:
+        """The points that lie beyond the runs, and the share of the digits lost at each."""
+        lost = self.extent.lost(x, rows) if self.extent else np.zeros((0, 1))
+        return (far := np.flatnonzero(lost)), lost[far]
+
+    def _own(self, x: Array, rows: Array) -> tuple[Array, Array]:
+        (mean, var), (far, lost) = self.committee.moments(rows), self._beyond(x, rows)
         var = self.calibration.epistemic_var(var)
-        if self.extent is not None:
-            var *= self.extent.widening(rows, mean, var)
+        var[far] *= widening(lost, mean[far], var[far])
         if self.gaps is not None:
             var += self.gaps(rows) ** 2 @ self.gaps.variances
         return mean, var
 
-    def _stretch(self, rows: Array) -> Array:
+    def _stretch(self, x: Array, rows: Array) -> Array:
         """The factor on a calibrated deviation. Only rows beyond the runs pay for a variance."""
-        factors = np.ones((len(rows), self.widths[1]))
-        if self.extent is not None and len(far := np.flatnonzero(self.extent.lost(rows))):
+        factors, (far, lost) = np.ones((len(x), self.widths[1])), self._beyond(x, rows)
+        if len(far):
             mean, var = self.committee.moments(rows[far])
-            factors[far] = self.extent.widening(
-                rows[far], mean, self.calibration.epistemic_var(var)
-            )
+            factors[far] = widening(lost, mean, self.calibration.epistemic_var(var))
         return np.sqrt(factors)
 
     @override
     def latent(self, x: Array) -> tuple[Array, Array, Array]:
         if self._guide is None:
-            return *self._own(rows := self.encoder(x)), self.calibration.noise_at(rows)
+            return *self._own(x, rows := self.encoder(x)), self.calibration.noise_at(rows)
         below, uncertain, _ = self._guide.latent(x)
-        mean, var = self._own(rows := self._rows(x, below))
+        mean, var = self._own(x, rows := self._rows(x, below))
         return mean, var + self.passed_on(rows, uncertain), self.calibration.noise_at(rows)
 
     @override
@@ -121,15 +123,16 @@ class Fitted(Predictor):
             own += slopes[..., self.encoder.width :] @ below[1][:, self.guided]
         return mean, own
 
-    def _difference_var(self, a: Array, b: Array) -> Array:
-        """Of a draw at the standardised rows a and b, with the transform linearised at each."""
+    def _difference_var(self, x: Array, a: Array, b: Array) -> Array:
+        """Of a draw at the standardised rows a and b near x, with the transform linearised at
+        each."""
         s, t = (
             self.transform.slopes(self.committee.mean(rows))
             if len(self.transform.special)
             else self.transform.slopes(rows)
             for rows in (a, b)
         )
-        wide = s * self._stretch(a), t * self._stretch(b)
+        wide = s * self._stretch(x, a), t * self._stretch(x, b)
         var = self.committee.difference_var(a, b, wide) * self.calibration.epistemic
         var += (wide[0] - wide[1]) ** 2 * self.calibration.flat
         if self.gaps is not None:
@@ -150,7 +153,7 @@ class Fitted(Predictor):
         for k in range(x.shape[1]):
             move = np.zeros(rows.shape)
             move[:, k], move[:, first:] = step, step * leanings[..., k] if guide else 0
-            var[..., k] = self._difference_var(rows + move, rows - move)
+            var[..., k] = self._difference_var(x, rows + move, rows - move)
         var *= (slopes / (2 * step)) ** 2
         if guide:
             scales = self.transform.slopes(self.committee.mean(rows)), guide.transform.slopes(below)
@@ -168,11 +171,11 @@ class Fitted(Predictor):
 
         def values(x: Array) -> Array:
             mean, deviation = draw(rows := self.encode(x))
-            deviation = (size * deviation + shift) * self._stretch(rows)
+            deviation = (size * deviation + shift) * self._stretch(x, rows)
             if self.gaps is not None:
                 deviation += self.gaps(rows) @ unseen
             if self.modes is not None:
-                std = np.sqrt(self._own(rows)[1]) + 1e-300
+                std = np.sqrt(self._own(x, rows)[1]) + 1e-300
                 deviation = std * ((deviation / std)[:, : len(self.modes)] @ self.modes)
             return (self.committee.mean(self._rows(x, below(x))) if below else mean) + deviation
 

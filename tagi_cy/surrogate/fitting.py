@@ -229,7 +229,7 @@ def fit(
         guided=ready.guided,
         committee=committee,
         calibration=calibration,
-        extent=Extent.of(data.x[:, : table.x.shape[1]], job.shards),
+        extent=Extent.of(data.x, ready.encoder, job.shards),
         gaps=Gaps.of(design, excess, data, job.shards),
         cross_validation=Validation(0, 0, 0, 0, 0),
         modes=modes,

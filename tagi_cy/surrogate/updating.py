@@ -80,7 +80,7 @@ def _taken_in(fitted: Fitted, new: Table, job: Job) -> Fitted:
         bad = fitted.cross_validation.outliers
         good = _weighed(fitted, every[np.flatnonzero(~np.isin(every.numbers, bad))])
     committee = fitted.committee.updated(good, added := _weighed(fitted, new), job)
-    extent = fitted.extent and fitted.extent.including(added.x)
+    extent = fitted.extent and fitted.extent.including(new.x, added.x)
     return replace(fitted, committee=committee, extent=extent, runs=every)
 
 

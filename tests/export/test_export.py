@@ -202,9 +202,10 @@ def test_a_surrogate_with_a_trend_and_known_noise(tmp_path):
 @pytest.mark.slow
 def test_a_surrogate_beyond_its_runs(tmp_path):
     x = np.random.default_rng(0).random((25, 2))
-    model = tg.Surrogate().fit(x, np.sin(3 * x) + 0.01 * np.cos(99 * x[:, ::-1]))
+    y = np.sin(3 * x) + 0.01 * np.cos(99 * x[:, ::-1])
+    model = tg.Surrogate().fit(np.column_stack([x, np.full(25, 7)]), y)
     compiled = Compiled(model, tmp_path)
-    for point in [1.2, 0.5], [-0.7, 2], [0.5, 9]:
+    for point in [1.2, 0.5, 7], [-0.7, 2, 7], [0.5, 9, 7], [0.5, 0.5, 7.5]:
         var = compiled("predict", [point], 2, 2, 2)[1]
         np.testing.assert_allclose(var, model.predict(point).epistemic_var[0], 1e-7)
 

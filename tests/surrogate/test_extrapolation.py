@@ -59,6 +59,15 @@ def test_absorbed_runs_move_the_ends():
     fitted = tg.Surrogate(posterior="last_layer").fit(x[:290], x[:290] @ [1, 2], 0.01)
     x[290:, 0] += 1
     before = fitted._fitted
-    assert before.extent.lost(before.encode(x)).any()
+    assert before.extent.lost(x, before.encode(x)).max() > 0.3
     after = fitted.update(x[290:], x[290:] @ [1, 2], 0.01)._fitted
-    assert not after.extent.lost(after.encode(x) * (1 - 1e-6)).any()
+    assert after.extent.lost(x, after.encode(x)).max() < 1e-6
+
+
+@pytest.mark.parametrize("value", [0, 0.1, -3e9])
+def test_nothing_is_claimed_for_another_value_of_an_input_that_no_run_varied(value):
+    x = np.column_stack([np.linspace(0, 1, 40), np.full(40, value)])
+    fitted = tg.Surrogate(hidden=4, warp=False, members=1).fit(x, y := np.sin(2 * x[:, 0]))
+    p = fitted.predict([[0.5, value], [0.5, np.float32(value)], [0.5, 1.01 * value + 1e-9]])
+    np.testing.assert_allclose(p.mean, p.mean[0], 1e-12)
+    assert p.std[1] == pytest.approx(p.std[0]) and p.std[0] < 0.05 * y.std() < y.std() < p.std[2]
