@@ -115,6 +115,47 @@ cdef void packed_product(const Product* p, vector* _) noexcept nogil:
     outer_product(p, <vector*>round_up(<Py_ssize_t>&packed[0], sizeof(vector)))
 
 
+cdef void unpack(
+    vector* rows, Py_ssize_t m, Py_ssize_t n, Matrix c, Matrix start
+) noexcept nogil:
+    """c = start + the transpose of n rows of four vectors."""
+    cdef vector square[16]
+    cdef vector spare[16]
+    cdef vector* result
+    cdef Py_ssize_t down, across, row
+    cdef int i, lanes = lanes_of(rows)
+    for down in range(count_blocks(m, lanes)):
+        for across in range(count_blocks(n, lanes)):
+            for i in range(lanes):
+                square[i] = rows[4 * min(across * lanes + i, n - 1) + down]
+            result = transpose(&square[0], &spare[0])
+            for i in range(min(lanes, m - down * lanes)):
+                row = down * lanes + i
+                if start.data != NULL:
+                    result[i] = result[i] + (<vector*>address(start, row, 0))[across]
+                (<vector*>address(c, row, 0))[across] = result[i]
+
+
+cdef void swapped_product(const Product* p, vector* _) noexcept nogil:
+    """cᵀ = bᵀ aᵀ, for at most one tile's width of rows. It transposes a and c, and reads b in
+    place."""
+    cdef vector room[2 * DEPTH_BLOCK * 4 + 1]
+    cdef vector* packed = <vector*>round_up(<Py_ssize_t>&room[0], sizeof(vector))
+    cdef Matrix a, sums = matrix(<char*>(packed + DEPTH_BLOCK * 4), 4 * sizeof(vector), 0)
+    cdef Py_ssize_t j = 0, depth, n, k
+    while j < p.n:
+        n, depth = min(<Py_ssize_t>DEPTH_BLOCK, p.n - j), 0
+        while depth < p.k:
+            k, a = min(<Py_ssize_t>DEPTH_BLOCK, p.k - depth), transposed(corner(p.a, 0, depth))
+            pack(&a, k, p.m, packed)
+            outer_columns(n, p.m, k, transposed(corner(p.b, depth, j)),
+                          matrix(<char*>packed, 4 * sizeof(vector), 0), sums,
+                          sums if depth else matrix(NULL, 0, 0), _)
+            depth += k
+        unpack(<vector*>sums.data, p.m, n, corner(p.c, 0, j), start_at(p.start, 0, j))
+        j += n
+
+
 cdef inline void inner_tile(
     int rows, int columns, const Product* p, Py_ssize_t row, Py_ssize_t column, vector* _
 ) noexcept nogil:
@@ -198,6 +239,10 @@ cdef inline void small_product(const Product* p, vector* _) noexcept nogil:
         packed_product(p, _)
     elif p.m == 1 and p.n == 1:
         single_sum(p, _)
+    # Rows that fill whole vectors, where a and c are each at most half of b to transpose.
+    elif (p.m % lanes_of(_) == 0 and p.m <= TILE_VECTORS * lanes_of(_)
+          and 2 * p.m <= min(p.k, p.n)):
+        swapped_product(p, _)
     # An inner product ends in a sum over lanes, and packing moves each entry of b once:
     # the first costs less where k is long beside m, or where c is narrower than a vector.
     elif p.k >= 16 * p.m or 2 * p.n <= lanes_of(_):

@@ -14,6 +14,7 @@ from tagi_cy._kernels.simd.table cimport (
     Kernels, Leak, Leaky, Loss, Losses, Matrix, Measure, MovePatches, MoveRuns, Normalise, Observe,
     Observed, PairBlock, Patches, Pool, Product, Route, Rule, Scale, Squares, Step, StepSize,
     Ternary, Update, Warped, Window, address, corner, count_blocks, matrix, mix, round_up, tap_at,
+    transposed,
 )
 
 include "lanes.pxi"
