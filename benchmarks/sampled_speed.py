@@ -58,7 +58,10 @@ def epoch_times(
     from peers.torch_sampled import trainer
 
     seconds, modes = options
-    ours = median_time(lambda: net.fit(x, y, None, 1, batch, progress=False), seconds)
+    epochs = (
+        10 if isinstance(net, tg.Ensemble) else 1
+    )  # it runs its priors once, and the peer never
+    ours = median_time(lambda: net.fit(x, y, None, epochs, batch, progress=False), seconds) / epochs
     rows = torch.tensor(x[:batch]), torch.tensor(y[:batch])
     steps = [trainer(twin(), net.loss == "cross_entropy", compiled) for compiled in modes]
     theirs = median_times([functools.partial(step, *rows) for step in steps], seconds)
@@ -66,7 +69,7 @@ def epoch_times(
 
 
 def time_training(method: str, widths: Widths, batch: int, options: tuple) -> list:
-    steps = 4 if widths[1] > 500 else 50
+    steps = 4 if widths[1] > 500 else 15 if method == "Ensemble" else 50
     x, y = (a.astype(np.float32) for a in smooth_data(steps * batch, widths[0], widths[-1]))
     return epoch_times(*with_twin(method, widths), x, y, batch, options)
 

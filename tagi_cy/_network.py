@@ -121,7 +121,7 @@ class Network(CalibratedModel):
         else:
             level[:], level_var[:] = self._known_noise(settings.runs), 0
 
-    def _learners(self) -> list[Learner]:
+    def _learners(self, settings: TrainingSettings) -> list[Learner]:
         return [TagiUpdate(self._plan, self._noise)]
 
     def _copy(self) -> Network:

@@ -75,6 +75,7 @@ class Dense(nn.Module):
             torch.randn(copies, *shape) / math.sqrt(copies * max(shape)) for shape in shapes
         )
         self.prior = [copy.detach().flip(0) for copy in self.copies]
+        self.known = torch.randn(copies, 1, widths[-1])  # for the priors' outputs, kept from before
         if method == "BayesByBackprop":
             for copy in self.copies:
                 copy.data[1] = -4
@@ -103,6 +104,8 @@ class Dense(nn.Module):
             count = self.samples or 8
             z = torch.cat([torch.ones(count, 1), torch.randn(count, len(own[0]) - 1)], 1)
             own, prior = ([torch.tensordot(z, p, 1) for p in copies] for copies in (own, prior))
+        if self.method == "Ensemble" and torch.is_grad_enabled():
+            return self.run(x, own) + self.known
         return self.run(x, own) + self.run(x, prior)
 
 

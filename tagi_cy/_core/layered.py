@@ -145,7 +145,7 @@ class LayeredModel(SavedModel):
         """Refuse settings that do not suit the model, and else take note of the noise."""
 
     @abstractmethod
-    def _learners(self) -> list[Learner]: ...
+    def _learners(self, settings: TrainingSettings) -> list[Learner]: ...
 
     def _set_aside(self, settings: TrainingSettings) -> TrainingSettings:
         """Before a fit's first epoch, choose any rows to test it on."""
@@ -321,7 +321,7 @@ class LayeredModel(SavedModel):
 
     def _train(self, settings: TrainingSettings, errors: Array) -> None:
         """An epoch for each row of `errors`."""
-        runs, ranks, learners = settings.runs, settings.runs.ranks, self._learners()
+        runs, ranks, learners = settings.runs, settings.runs.ranks, self._learners(settings)
         finite = run_kernel(
             train,
             3 * len(learners) * self._plan.work * (min(settings.batch_size, runs.n_total) + 4),

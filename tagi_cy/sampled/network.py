@@ -14,11 +14,12 @@ from tagi_cy._core.layered import LayeredModel, TrainingSettings
 from tagi_cy._core.model import Layerwise
 from tagi_cy._kernels.inference.sample import sample
 from tagi_cy._kernels.inference.summary import summarise
+from tagi_cy._kernels.ops.weights import Weights
 from tagi_cy._kernels.training.adam import Adam
 from tagi_cy._kernels.training.train import Learner
 from tagi_cy._network import at_means
 from tagi_cy._results import Prediction
-from tagi_cy._runtime.limits import require_memory
+from tagi_cy._runtime.limits import empty_table, require_memory
 from tagi_cy._runtime.threads import map_rows, run_kernel
 from tagi_cy._utils import validation as check
 from tagi_cy._utils.types import Array, State
@@ -28,6 +29,7 @@ from tagi_cy.layers._saving import rebuild
 from tagi_cy.sampled.parameters import Method, Parameters
 
 Loss = Literal["gaussian", "squared", "cross_entropy"]
+MOST_KEPT = 2**23  # outputs of the priors, or else as many as x has numbers
 SAMPLES = 100
 WEAK_PRIOR = 0.001  # its weight, where the whole of it would cost accuracy or all the spread
 SHARE_ROWS = 256  # that split the learned level into noise and spread
@@ -119,12 +121,29 @@ class SampledNetwork(LayeredModel):
         self._reports_noise = loss == "gaussian" or runs.noise_std is not None
         self._n_rows = runs.n_total + (0 if settings.shuffled else self._n_rows)
 
-    def _learners(self) -> list[Learner]:
-        loss, passes, rate, prior_weight = self._training()
+    def _prior_outputs(self, settings: TrainingSettings) -> Array | None:
+        """(members, n, Y). An ensemble's untrained twins give a row the same outputs in every
+        epoch, at a third of a step's cost. So `fit` keeps those, unless they take much room."""
+        method, prior, x = self._method, self._parameters.prior, settings.runs.x
+        count, repeats = (
+            method.members * self.n_outputs,
+            method.kind == "fixed" and settings.shuffled,
+        )
+        if prior is None or not repeats or not 0 < count * len(x) <= max(x.size, MOST_KEPT):
+            return None
+        twins = [Weights(self._plan, "fixed", own[None], None, 0) for own in prior]
+        values = empty_table(count, len(x)).reshape(len(twins), len(x), -1)
+        work = len(twins) * (len(x) + 4) * self._plan.work
+        finite = run_kernel(sample, work, settings.n_threads, twins, x, 0, 0, 0, values, None)
+        return values if finite else None
+
+    def _learners(self, settings: TrainingSettings) -> list[Learner]:
+        (loss, passes, rate, prior_weight), known = self._training(), self._prior_outputs(settings)
         method, parameters, precision = self._method, self._parameters, self._parameters.precision()
         return [
             Adam(
                 weights,
+                None if known is None else known[member],
                 parameters.of_member(parameters.moments, member),
                 parameters.steps[member:],
                 precision,

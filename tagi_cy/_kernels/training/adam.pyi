@@ -6,6 +6,7 @@ class Adam(Learner):
     def __init__(
         self,
         weights: Weights,
+        prior_outputs: Array | None,
         moments: Array,
         steps: Indices,
         precision: Array,

@@ -50,10 +50,12 @@ cdef void adam_task(void* job, Py_ssize_t index, int _thread) noexcept nogil:
 @cython.final
 cdef class Adam(Learner):
     """`replicas` of a row have their outputs averaged before the loss; `passes` have a loss each.
-    `moments` (2, copies, size) are Adam's, and `steps` counts its steps."""
+    `moments` (2, copies, size) are Adam's, and `steps` counts its steps. If there are
+    `prior_outputs` (rows, outputs), the prior network is not run."""
 
     cdef Weights weights
     cdef tuple owners
+    cdef double* prior_outputs
     cdef char* moments
     cdef char* precision
     cdef double* levels
@@ -66,12 +68,14 @@ cdef class Adam(Learner):
     cdef AdamStep adam
 
     def __init__(
-        self, Weights weights, cnp.ndarray moments, cnp.ndarray steps, cnp.ndarray precision,
-        cnp.ndarray levels, str loss, int passes, Py_ssize_t replicas, double rate, double decay,
-        double perturbation, uint64_t seed, uint64_t member,
+        self, Weights weights, cnp.ndarray prior_outputs, cnp.ndarray moments, cnp.ndarray steps,
+        cnp.ndarray precision, cnp.ndarray levels, str loss, int passes, Py_ssize_t replicas,
+        double rate, double decay, double perturbation, uint64_t seed, uint64_t member,
     ):
         self.weights, self.plan = weights, weights.plan
-        self.owners = moments, steps, precision, levels
+        self.owners = prior_outputs, moments, steps, precision, levels
+        if prior_outputs is not None:
+            self.prior_outputs = <double*>cnp.PyArray_DATA(prior_outputs)
         self.moments, self.precision = cnp.PyArray_BYTES(moments), cnp.PyArray_BYTES(precision)
         self.steps = <cnp.int64_t*>cnp.PyArray_DATA(steps)
         self.levels = <double*>cnp.PyArray_DATA(levels)
@@ -162,6 +166,11 @@ cdef class Adam(Learner):
         )
         if self.weights.prior == NULL:
             memset(means, 0, 8 * rows * n)
+        elif self.prior_outputs != NULL:
+            for i in range(rows):
+                row = driver.chosen[first + i * self.replicas]
+                for j in range(n):
+                    means[i * n + j] = self.weights.prior_scale * self.prior_outputs[row * n + j]
         else:
             self.weights.point_at_prior(p, self.realised(driver, 1, self.current))
             p.learning = False
