@@ -10,21 +10,23 @@ import io
 import tempfile
 import tracemalloc
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 
+import interface_cases
 import numpy as np
-from harness import Session, dense, median_times, print_header, print_row, smooth_data
+from harness import Session, dense, median_times, print_header, print_row, smooth_data, timed
+from interface_cases import Call, Cases
 from sampled_speed import METHODS, build
 from scipy import stats
 from threadpoolctl import ThreadpoolController
 
 import tagi_cy as tg
 from tagi_cy import cli
+from tagi_cy.demo import borehole
 
-Call = Callable[[], object]
-Cases = Iterator[tuple[str, Callable[[int], Call]]]
 WIDTHS = 11, 67, 39, 2
+LONG = 2  # seconds of a call that is timed only once
 
 
 def data(rows: int, widths: tuple = WIDTHS) -> tuple[np.ndarray, np.ndarray]:
@@ -216,6 +218,34 @@ def commands(folder: Path) -> Cases:
             lambda k, name=name: command(name, saved(59 * k), *options.get(name, [])),
         )
 
+    def study(name: str, words: str, factor: int) -> Call:
+        interface_cases.surrogate(3 * factor).save(path := folder / f"surrogate-{factor}.tagi")
+        return command(name, path, *words.split())
+
+    def design(factor: int) -> Call:
+        (path := folder / "inputs.toml").write_text(borehole.INPUTS)
+        return command("design", path, "-n", 10_000 * factor)
+
+    def fit_field(factor: int) -> Call:
+        x, path = interface_cases.uniform(3).sample(50), folder / f"field-{factor}.csv"
+        names = ",".join(["a", "b", "c", *(f"T{k}" for k in range(300 * factor))])
+        values = np.hstack([x, interface_cases.curves(x, 300 * factor)])
+        np.savetxt(path, values, "%.9g", ",", header=names, comments="")
+        return command("fit", path, "--target", "T*", "-o", folder / "fit.tagi")
+
+    (measured := folder / "measured.csv").write_text("y0,y1\n0.3,2\n")
+    for name, words in {
+        "gradient": "",
+        "shapley": "",
+        "exceedance": "--above y0 1.2 --above y1 7",
+        "infer": f"{measured} --noise-std 0.1",
+        "minimize": "--target y0 --limit y1 none 2",
+        "pareto": "--min y0 y1",
+    }.items():
+        yield f"tagi-cy {name}, 3 inputs", functools.partial(study, name, words)
+    yield "tagi-cy design, 10,000 runs", design
+    yield "tagi-cy fit, 300 outputs", fit_field
+
 
 def peak_bytes(call: Call) -> int:
     tracemalloc.start()
@@ -237,7 +267,9 @@ def measure(case: Callable[[int], Call], seconds: float) -> list[list[float]]:
         for factor in 1, 10:
             call = case(factor)
             calls = [functools.partial(on, threads, call) for threads in (1, 2)]
-            results.append([*median_times(calls, seconds), peak_bytes(call)])
+            first = timed(calls[1])[1]
+            times = median_times(calls, seconds) if first < LONG else [timed(calls[0])[1], first]
+            results.append([*times, peak_bytes(call)])
     return results
 
 
@@ -248,6 +280,13 @@ def main(session: Session) -> None:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         groups = models(), surrogate_fits(), studies(), plots(), other_libraries(folder)
+        groups += (
+            interface_cases.real_runs(),
+            interface_cases.decisions(),
+            interface_cases.distributions(),
+            interface_cases.networks(),
+        )
+        groups += (interface_cases.campaigns(folder),)
         cases = [case for group in (*groups, commands(folder)) for case in group]
         for label, case in cases[:: 24 if session.quick else 1]:
             (one, two, memory), (large_one, large, more) = session.row(

@@ -12,7 +12,7 @@ NAMES = ["training", "quality", "covariance", "latency", "products", "approximat
 NAMES += ["kriging_accuracy", "accuracy", "regression", "surrogate_speed", "studies"]
 NAMES += ["sampled_speed", "uncertainty", "convolution", "images", "cluster", "exported"]
 NAMES += ["sweep", "interfaces", "scaling", "variances", "tolerance", "real_data"]
-NAMES += ["calibration", "reliability", "optimisation", "campaigns", "imported"]
+NAMES += ["calibration", "reliability", "optimisation", "campaigns", "imported", "extrapolation"]
 
 
 def main() -> None:
