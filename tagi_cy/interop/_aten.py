@@ -118,7 +118,7 @@ PRODUCTS: dict[str, Any] = {
     "mv": operators.product,
     "dot": operators.product,
     "addmm": lambda c, a, b, beta=1, alpha=1: elementwise(
-        "add", scaled(_product(a, b), alpha), scaled(c, beta)
+        "add", scaled(operators.product(a, b), alpha), scaled(c, beta)
     ),
 }
 # Operators that are better translated whole than as what PyTorch makes of them.
@@ -133,10 +133,6 @@ KEPT = {
     "instance_norm",
     *RESAMPLES,
 }
-
-
-def _product(a: Any, b: Any) -> Any:
-    return operators.product(a, b) if varies(a) or varies(b) else a @ b
 
 
 def _numbers(value: Any) -> Any:

@@ -112,7 +112,7 @@ def _gemm(node: Node, a: Any, b: Any, c: Any = None) -> Any:
         (x.view(np.transpose) if varies(x) else x.T) if node.get(flag) else x
         for x, flag in ((a, "transA"), (b, "transB"))
     )
-    y = scaled(operators.product(a, b) if varies(a) or varies(b) else a @ b, node.get("alpha", 1))
+    y = scaled(operators.product(a, b), node.get("alpha", 1))
     return y if c is None else elementwise("add", y, scaled(c, node.get("beta", 1)))
 
 

@@ -54,8 +54,10 @@ def _padded(x: Tensor, before: Any, after: Any, mode: Any = "constant") -> Tenso
     return result
 
 
-def product(a: Any, b: Any) -> Tensor:
-    """a @ b, where one of them is a constant matrix or vector."""
+def product(a: Any, b: Any) -> Any:
+    """a @ b, where at least one of them is a constant matrix or vector."""
+    if not (isinstance(a, Tensor) or isinstance(b, Tensor)):
+        return a @ b
     if isinstance(a, Tensor) and isinstance(b, Tensor):
         raise UnsupportedError("a product of two tensors")
     x, matrix = (a, b) if isinstance(a, Tensor) else (b, a)

@@ -14,11 +14,11 @@ lazy from scipy.sparse import csr_array
 
 from tagi_cy._network import Network
 from tagi_cy._runtime.limits import require_memory
-from tagi_cy._utils.types import Array
+from tagi_cy._utils.types import Array, Indices
 from tagi_cy.interop._path import Path, UnsupportedError, filled, joined, linear
 from tagi_cy.layers import Conv1d, Gather, Layer, Linear
 from tagi_cy.layers._base import Shape
-from tagi_cy.layers._routing import Indices, numbered
+from tagi_cy.layers._routing import numbered
 
 # With so few inputs or outputs, a dense layer is the fastest way to choose and scale units.
 NARROW = 32
@@ -203,7 +203,7 @@ def moved(move: Callable[[list[Array]], Sequence[Any]], operands: Sequence[Any])
     ]
     results = []
     for result in move(numbers):
-        places = np.asarray(result).astype(np.intp)
+        places = np.asarray(result).astype(np.int64)
         same = (x for x, own in zip(operands, numbers, strict=True) if np.array_equal(own, places))
         results.append(next(same, None))
         if results[-1] is None:
@@ -224,7 +224,7 @@ def _picked(operands: Sequence[Any], places: Indices, owners: Indices) -> Any:
         if x := used.get(k):
             parts.append((x.index + starts[x.path], x.scale, x.shift))
         else:
-            zeros = np.zeros(each.shape, np.intp)
+            zeros = np.zeros(each.shape, np.int64)
             parts.append((zeros, zeros, zeros if isinstance(each, Tensor) else each))
     index, scale, shift = (np.concatenate(a, axis=None)[places] for a in zip(*parts, strict=True))
     return Tensor(path, index, scale, shift) if path else shift

@@ -121,7 +121,7 @@ class Concatenate(Branched):
         shapes, first, total = self._shapes(shape), 0, 0
         whole = 1, sum(each[0] for each in shapes), *shapes[0][1:]
         for branch, own in zip(self.branches, shapes, strict=True):
-            indices, weights = np.zeros(whole, np.intp), np.zeros(whole)
+            indices, weights = np.zeros(whole, np.int64), np.zeros(whole)
             indices[0, first : first + own[0]] = numbered(own)
             weights[0, first : first + own[0]] = 1
             slot = route(builder, builder.chain(branch, source, shape), own, indices, weights)

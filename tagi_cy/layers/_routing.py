@@ -6,16 +6,14 @@ from collections.abc import Sequence
 from typing import Any, Literal, final
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
 from tagi_cy._kernels.ops.routing import Routing, Selection
 from tagi_cy._runtime.limits import require_memory
 from tagi_cy._utils import validation as check
-from tagi_cy._utils.types import Array, State
+from tagi_cy._utils.types import Array, Indices, State
 from tagi_cy.layers._base import Builder, Layer, Shape, checked_shape
 from tagi_cy.layers._geometry import Pair, one_or_each, require_image, sizes_of
-
-Indices = NDArray[np.intp]
 
 
 def transpose(builder: Builder, source: int, rows: int, columns: int) -> int:
@@ -207,9 +205,9 @@ class Upsample(Routed):
         for axis, (n, scale) in enumerate(zip(shape[1:], self._scale, strict=False), 1):
             centres = ((np.arange(n * scale) + 0.5) / scale - 0.5).clip(0, n - 1)
             if self._mode == "nearest":
-                terms = along(axis, centres.round().astype(np.intp)[None], np.ones((1, 1)), terms)
+                terms = along(axis, centres.round().astype(np.int64)[None], np.ones((1, 1)), terms)
             else:
-                below, part = centres.astype(np.intp), centres % 1
+                below, part = centres.astype(np.int64), centres % 1
                 pairs = np.array([below, (below + 1).clip(0, n - 1)]), np.array([1 - part, part])
                 terms = along(axis, *pairs, terms)
         return terms
@@ -251,7 +249,7 @@ class Gather(Routed):
             or self._indices.min() < 0
         ):
             raise ValueError("indices must be whole numbers from zero on.")
-        self._indices = self._indices.astype(np.intp, copy=False)
+        self._indices = self._indices.astype(np.int64, copy=False)
         self._last = int(self._indices.max())
         if self._weights is not None and (
             self._weights.shape != self._indices.shape or not np.isfinite(self._weights).all()
