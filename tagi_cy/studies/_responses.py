@@ -51,10 +51,12 @@ def read_limits(limits: Limits, names: Sequence[str]) -> list[tuple[int, float, 
     return rows
 
 
-def spread(values: Array) -> Array:
-    """Of each column, which a few extreme rows do not set."""
+def spread(values: Array, origins: Array | float = 0) -> Array:
+    """Of each column, which a few extreme rows do not set. The only size that a constant one has
+    in its own units is its distance from its origin."""
     low, high = np.quantile(values, [0.16, 0.84], axis=0)
-    scale = np.where(high > low, (high - low) / 2, values.std(axis=0))
+    scale = np.where(high > low, (high - low) / 2, (values - values[0]).std(axis=0))
+    scale = np.where(scale > 0, scale, abs(values[0] - origins))
     return np.asarray(np.where(scale > 0, scale, 1))
 
 
@@ -75,7 +77,7 @@ class Responses:
         self.wanted = wanted[places]  # among the whole model's outputs
         self.names = [self.study.output_names[k] for k in self.outputs.tolist()]
         y, count = self.study.mean(x)[:, self.outputs], len(goals)
-        self.scales = self.signs * spread(y)
+        self.scales = self.signs * spread(y, table[:, 2])
         self.origins = table[:, 2] + BAND * self.scales * table[:, 3]
         self.origins[:count] = np.median(y[:, :count], axis=0)
         self.scores = ndtri(confidence) * (1 - table[:, 3]) * (not study.is_exact)

@@ -69,6 +69,13 @@ def where_it_works(problem: Problem, study: Study, space: Space) -> Problem:
     )
 
 
+def _room(limits: Array) -> Array:
+    """What a solver must keep from falling below zero. It aims a little within each limit, but one
+    that holds is never reported as broken: an output may lie flat on its limit, as max(0, g) does,
+    and no step could mend that."""
+    return np.where(limits > 0, -limits - INSIDE, np.maximum(-limits - INSIDE, 0))
+
+
 class Search:
     def __init__(self, problem: Problem, space: Space) -> None:
         self.problem, self.space = problem, space
@@ -132,7 +139,7 @@ class Search:
 
         limits = self._linear(start, extra)
         if first.shape[1] > 1:
-            limits.append({"type": "ineq", "fun": lambda v: -values(v.tobytes())[1:] - INSIDE})
+            limits.append({"type": "ineq", "fun": lambda v: _room(values(v.tobytes())[1:])})
             limits[-1]["jac"] = lambda v: -slopes(v.tobytes())[1:]
         result = optimize.minimize(  # type: ignore[call-overload]
             lambda v: values(v.tobytes())[0],
