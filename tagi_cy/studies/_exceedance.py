@@ -13,6 +13,7 @@ from tagi_cy._utils.types import Array
 from tagi_cy.studies._checks import Study, position
 from tagi_cy.studies._function import Function
 from tagi_cy.studies._inputs import Inputs
+from tagi_cy.studies._responses import spread
 from tagi_cy.studies._result import Result, Table
 from tagi_cy.studies._sampling import REPLICATES, error_of
 from tagi_cy.studies._subsets import subset_simulation
@@ -20,6 +21,7 @@ from tagi_cy.studies._subsets import subset_simulation
 POINTS = 2**14  # a level
 DRAWS = 80
 MOST_MODES = 8  # of a series system, that are each sampled alone
+FAR = 1e9  # stds, which stand for endlessly many
 type Key = int | str
 type Margins = Callable[[Array], Array]  # of x: (n, modes), positive where a mode fails
 
@@ -71,9 +73,9 @@ class Exceedance(Result):
         return "\n".join([self._summary(), *point, *self.notes])
 
 
-def finite_threshold(threshold: Any) -> float:
-    if not np.isfinite(check.as_doubles(threshold, "threshold")).all() or np.ndim(threshold):
-        raise ValueError(f"threshold must be a finite number, not {threshold}.")
+def finite_threshold(threshold: Any, name: str = "threshold") -> float:
+    if not np.isfinite(check.as_doubles(threshold, name)).all() or np.ndim(threshold):
+        raise ValueError(f"{name} must be a finite number, not {threshold}.")
     return float(threshold)
 
 
@@ -85,7 +87,10 @@ def _read_thresholds(given: Any, output: Key | None, names: Sequence[str]) -> di
     if not hasattr(given, "keys") and len(given) != len(names):
         raise ValueError(f"A list of thresholds needs one for each of {len(names):,} outputs.")
     pairs = list(given.items() if hasattr(given, "keys") else enumerate(given))
-    found = {position(k, names, "A threshold's output"): finite_threshold(t) for k, t in pairs}
+    found = {
+        position(key, names, "A threshold's output"): finite_threshold(t, f"threshold {key!r}")
+        for key, t in pairs
+    }
     if not 0 < len(found) == len(pairs):
         raise ValueError("The thresholds must name one or more different outputs.")
     return found
@@ -201,10 +206,16 @@ class _System:
         self.study, self.outputs = study.focused(np.array(list(limits)))
         self.thresholds = np.array(list(limits.values()))
         y = self.study.mean(inputs.sample(256, "random"))[:, self.outputs]
-        self.scales = signs * np.where(y.std(axis=0) > 0, y.std(axis=0), 1)
+        varies = np.ptp(y, axis=0) > 0
+        self.scales = signs * np.where(varies, y.std(axis=0), spread(y, self.thresholds))
+        self.constants = np.where(varies, np.nan, y[0])
 
     def margins(self, y: Array) -> Array:
-        each = (y.reshape(len(y), -1)[:, self.outputs] - self.thresholds) / self.scales
+        """In stds. An output that rests at a constant is endlessly many from its threshold, so
+        it hides no other's way towards failure."""
+        y = y.reshape(len(y), -1)[:, self.outputs]
+        each = (y - self.thresholds) / self.scales
+        each = np.where(y == self.constants, np.where(each > 0, FAR, -FAR), each)
         if self.series and len(self.outputs) <= MOST_MODES:
             return np.asarray(each)
         return np.asarray((np.max if self.series else np.min)(each, axis=1, keepdims=True))

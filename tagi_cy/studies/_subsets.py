@@ -33,6 +33,9 @@ def subset_simulation(
     rng = np.random.default_rng(seed)
     points = scored(normal_points(sobol_engine(len(inputs), rng), n))
     if inputs.restricted:
+        # Even steps through the weights would beat against the order of Sobol' points. In the
+        # order of the scores, they keep every level's share to within one point.
+        points = points[np.argsort(points[:, -1], kind="stable")]
         points = points[resampled(points[:, -2], n, rng)]
     probability, stride = 1.0, 0.6
     for _ in range(MOST_LEVELS):
