@@ -17,6 +17,7 @@ from typing import Any
 
 import numpy as np
 
+from tagi_cy._core.categories import as_label
 from tagi_cy._io.files import write_table, write_text
 from tagi_cy._runtime.threads import thread_count
 from tagi_cy._utils import validation as check
@@ -322,8 +323,10 @@ def _given(runs: tuple[Any, Any], inputs: Inputs) -> list[Record]:
     y = check.as_doubles(y, "The given y")
     if x.shape != (len(y), len(inputs)):
         raise ValueError(f"The given x must have the shape {len(y), len(inputs)}, not {x.shape}.")
-    numeric = [k for k in range(len(inputs)) if k not in inputs.categorical]
-    check.require_finite(check.as_doubles(x[:, numeric], "The given x"), "The given x")
+    numbers = x.copy()
+    for k in inputs.categorical:
+        numbers[:, k] = [np.nan if as_label(cell) is None else 0 for cell in x[:, k]]
+    check.require_finite(check.as_doubles(numbers, "The given x"), "The given x", inputs.names)
     records: list[Record] = []
     for values, row in zip(values_of(inputs, x), y, strict=True):
         outputs = dict(zip(names, np.ravel(row), strict=True)) if names else row

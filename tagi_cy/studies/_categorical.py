@@ -1,15 +1,32 @@
 """The distribution of a categorical input."""
 
 import copy
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, final
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from tagi_cy._core.categories import Label, as_label, code_of, codes_of, ordered
 from tagi_cy._utils import validation as check
 from tagi_cy._utils.types import Array
+
+
+def _in_order(probabilities: Any, labels: Sequence[Label]) -> Any:
+    """A dict or a series is read by label, unless the series' index holds row numbers."""
+    if not hasattr(probabilities, "items"):
+        return probabilities
+    keys, is_dict = list(map(as_label, probabilities.keys())), isinstance(probabilities, Mapping)
+    numbered = not is_dict and all(type(key) is int for key in keys)
+    if len(keys) != len(labels) or set(keys) != set(labels):
+        if numbered:
+            return probabilities
+        raise ValueError(f"probabilities are for {keys[:20]}, not for {list(labels[:20])}.")
+    if numbered and keys != list(labels):
+        raise ValueError(
+            "The index of probabilities could be the labels or row numbers. Pass a dict or a list."
+        )
+    by_label = dict(zip(keys, (share for _, share in probabilities.items()), strict=True))
+    return [by_label[label] for label in labels]
 
 
 @final
@@ -19,9 +36,10 @@ class Categorical:
     Parameters
     ----------
     labels : iterable of str, bool or numbers
-        The categories.
+        The categories. A dict by label also gives the probabilities.
     probabilities : array_like, optional
-        One for each, summing to one. By default they are equal.
+        One for each, summing to one. By default they are equal. A dict, or a series that is
+        indexed by the labels, is matched to them.
 
     Examples
     --------
@@ -30,7 +48,7 @@ class Categorical:
     ['brass', 'steel', 'steel', 'steel', 'steel']
     """
 
-    def __init__(self, labels: Iterable[Any], probabilities: ArrayLike | None = None) -> None:
+    def __init__(self, labels: Iterable[Any], probabilities: Any = None) -> None:
         given = [] if isinstance(labels, str) else list(map(as_label, labels))
         self.labels: tuple[Label, ...] = tuple(label for label in given if label is not None)
         if not 0 < len(given) == len(set(self.labels)):
@@ -38,7 +56,9 @@ class Categorical:
                 f"labels must be a list of different words or numbers, not {labels!r}."
             )
         even = np.full(len(given), 1 / len(given))
-        shares = even if probabilities is None else check.as_doubles(probabilities, "probabilities")
+        if probabilities is None:
+            probabilities = labels if isinstance(labels, Mapping) else even
+        shares = check.as_doubles(_in_order(probabilities, self.labels), "probabilities")
         check.require_non_negative(shares, "probabilities")
         if shares.shape != even.shape or abs(shares.sum() - 1) > 1e-6:
             raise ValueError(f"probabilities must be {len(given)} numbers that sum to one.")

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from tagi_cy._core.attempts import Attempts
 from tagi_cy._core.constraints import hold, in_words
 from tagi_cy._core.model import Model, ReliabilityWarning
 from tagi_cy._core.runs import Columns
@@ -52,6 +53,23 @@ def _as_model(function: Function, inputs: Inputs) -> Exact:
     return Exact(function, probes, steps, support, inputs.labelled, columns)
 
 
+def _unreported(share: float) -> None:
+    pass
+
+
+class _LearnedChance:
+    """Of a failure. It is a closure, so a copy learns it again from the attempts."""
+
+    def __init__(self, attempts: Attempts, categorical: tuple[int, ...]) -> None:
+        self._given, self._chance = (attempts, categorical), failure_chance(attempts, categorical)
+
+    def __call__(self, x: Array, cautious: bool) -> Array:
+        return self._chance(x, cautious)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _LearnedChance, self._given
+
+
 @dataclass
 class Study:
     """A model, with two-dimensional results whatever its y was, and the notes made on it."""
@@ -65,7 +83,11 @@ class Study:
     failing: float = 0  # the share of the inputs' probability
     failure_chance: Chance | None = None
     least_failure_chances: tuple[float, ...] = 0, 0  # plain, and cautious
-    report: Callable[[float], None] = lambda share: None  # of the work that is done
+    report: Callable[[float], None] = _unreported  # of the work that is done
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A result may keep its study, whose bar stays behind."""
+        return vars(self) | {"report": _unreported}
 
     @classmethod
     @contextlib.contextmanager
@@ -181,7 +203,7 @@ class Study:
         if isinstance(model, Exact) and model.fails:
             self.failure_chance = model.failure_chance
         elif attempts := model.attempts:
-            chance = self.failure_chance = failure_chance(attempts, tuple(model.categories))
+            chance = self.failure_chance = _LearnedChance(attempts, tuple(model.categories))
             self.least_failure_chances = tuple(
                 float(chance(attempts.x, a).min()) for a in (False, True)
             )

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import itertools
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, Literal, final
 
@@ -19,7 +20,7 @@ from tagi_cy._utils.design import Design
 from tagi_cy._utils.points import normal_points, sobol_engine, square_root, unit_points
 from tagi_cy._utils.types import Array, Names
 from tagi_cy.studies._categorical import Categorical
-from tagi_cy.studies._joint import fit_joint
+from tagi_cy.studies._joint import fit_joint, require_matrices
 from tagi_cy.studies._marginal import Marginal
 from tagi_cy.studies._restriction import Linear, Restriction
 
@@ -60,7 +61,10 @@ class Inputs:
         self._coded = False  # whether samples have a model's numbers in place of labels
         if isinstance(marginals, Mapping):
             self.names, marginals = tuple(marginals), list(marginals.values())
-        self.marginals = [m if isinstance(m, Marginal) else Marginal(m) for m in marginals]
+        self.marginals = [
+            m if isinstance(m, Marginal) else Marginal(m, f"The marginal of input {key!r}")
+            for key, m in zip(self.names or itertools.count(), marginals, strict=False)
+        ]
         width = check.whole_number(len(self.marginals), "The number of marginals")
         # The normal scores are shift + u · factor, for independent standard normal u.
         self._shift: Array = np.zeros(width)
@@ -84,7 +88,7 @@ class Inputs:
         Parameters
         ----------
         mean : array_like of shape (X,)
-            A series also gives the names.
+            A series gives the names, or is matched to them.
         cov : array_like of shape (X, X)
             It may be singular.
         names : sequence of str, optional
@@ -96,9 +100,10 @@ class Inputs:
         """
         labels = tuple(getattr(mean, "keys", tuple)() if names is None else names)
         given = labels if labels and all(isinstance(label, str) for label in labels) else None
-        centre = check.as_doubles(mean, "mean").ravel()
+        centre = check.as_doubles(check.by_name(mean, "mean", given), "mean").ravel()
         if given and len(set(given)) != len(centre):
             raise ValueError(f"names must be {len(centre)} different names.")
+        check.require_finite(centre[None], "mean", given)
         matrix = read_covariance(cov, 1, len(centre), given)[0]
         std = np.sqrt(np.diag(matrix))
         correlation = matrix / np.outer(*[np.where(std > 0, std, 1)] * 2)
@@ -188,6 +193,7 @@ class Inputs:
 
     def copula(self) -> tuple[Array, Array]:
         """The mean and covariance of the normal scores."""
+        require_matrices(len(self), 3)
         factor = np.eye(len(self)) if self._factor is None else self._factor
         return self._shift, factor.T @ factor
 
@@ -195,6 +201,7 @@ class Inputs:
         """The mean and covariance, if the inputs are Gaussian."""
         if self.restricted or not all(marginal.affine for marginal in self.marginals):
             return None
+        require_matrices(len(self), 2)
         mean, std = np.array([marginal.affine for marginal in self.marginals]).T
         root = np.diag(std) if self._factor is None else self._factor * std
         return mean + std * self._shift, root.T @ root

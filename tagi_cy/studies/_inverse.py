@@ -40,8 +40,9 @@ def _read_fixed(fixed: Mapping[Any, Any], study: Study, prior: Inputs) -> dict[i
         if labels := study.model.categories.get(k):
             values = np.array([code_of(label, labels, name) for label in values])
         known[k] = check.as_doubles(values, f"fixed {name}")
-        if known[k].ndim != 1 or len(values) == 0 or not np.isfinite(known[k]).all():
+        if known[k].ndim != 1 or len(values) == 0:
             raise ValueError(f"fixed {name} must be a finite value, or a list of them.")
+        check.require_finite(known[k][:, None], f"fixed {name}", advice=" Pass a finite value.")
         if len(values) > 1 and prior.linear and prior.linear.matrix[:, k].any():
             raise ValueError(
                 f"{name} stands in a constraint, so it can be fixed at one value only."
@@ -61,11 +62,19 @@ def _read_measurements(y: Any, study: Study, n_settings: int) -> Array:
         y = np.full((next(iter(given.values())).size, len(names)), np.nan)
         y[:, list(given)] = np.column_stack([each.ravel() for each in given.values()])
     y = check.as_rows(y, "y", len(names), study.model.output_names).astype(float)
-    if np.isinf(y).any() or np.isnan(y).all():
+    check.require_finite(np.where(np.isnan(y), 0, y), "y", study.model.output_names)
+    if np.isnan(y).all():
         raise ValueError(f"y must be {len(names)} finite numbers or NaN, and not all NaN.")
     if n_settings not in (1, len(y)):
         raise ValueError(f"y must have a row for each of {n_settings} settings, not {len(y)}.")
     return np.asarray(y)
+
+
+def _by_key(fixed: Any) -> dict[Any, Any]:
+    """A data frame has a list for each of its columns, and one of its rows a value."""
+    if hasattr(fixed, "columns"):
+        return {name: fixed[name].to_list() for name in fixed.columns}
+    return {} if fixed is None else dict(fixed)
 
 
 def _with_settings(prior: Any, fixed: Mapping[Any, Any]) -> Any:
@@ -78,7 +87,7 @@ def _with_settings(prior: Any, fixed: Mapping[Any, Any]) -> Any:
         return prior
     values = (np.atleast_1d(np.array(given, object)).tolist() for given in added.values())
     return prior.joined(
-        Inputs(dict(zip(added, (Categorical(dict.fromkeys(v)) for v in values), strict=True)))
+        Inputs(dict(zip(added, (Categorical([*dict.fromkeys(v)]) for v in values), strict=True)))
     )
 
 
@@ -193,7 +202,7 @@ def infer_inputs(
         The measurements' error: one number, or one for each output, row or entry. By default it
         is the model's noise. "unknown", or a prior, infers one level for all the outputs; in a
         list or dict by output, it infers that output's own. The model's error is always added.
-    fixed : dict, optional
+    fixed : dict or data frame, optional
         By input name or position, its known value, or a list of its value in each row of y.
     effective_size : int
         The number of independent samples that the result should be worth.
@@ -212,7 +221,7 @@ def infer_inputs(
     (array([1.]), array([0.7]))
     """
     size = check.whole_number(effective_size, "effective_size", least=100, most=10**7)
-    prior = _with_settings(prior, fixed := fixed or {})
+    prior = _with_settings(prior, fixed := _by_key(fixed))
     with Study.running("Inference", model, prior, progress) as (study, prior):
         known = _read_fixed(fixed, study, prior)
         settings = {k: values for k, values in known.items() if len(values) > 1}

@@ -8,11 +8,17 @@ lazy from scipy.special import ndtri
 
 from tagi_cy._core.categories import codes_of, encode, find_categories
 from tagi_cy._core.constraints import find_equations
+from tagi_cy._runtime.limits import require_memory
 from tagi_cy._runtime.ranks import ALONE
 from tagi_cy._utils import validation as check
 from tagi_cy._utils.types import Array, Names
 from tagi_cy.studies._categorical import Categorical
 from tagi_cy.studies._empirical import Empirical
+
+
+def require_matrices(width: int, count: int) -> None:
+    """That many at once, each with an entry for every pair of inputs."""
+    require_memory(8.0 * count * width**2, f"The covariance of {width:,} inputs", "Use fewer.")
 
 
 def _scores(column: Array) -> Array:
@@ -45,6 +51,7 @@ def fit_joint(table: Any) -> tuple[Names, list[Any], Array, Array | None]:
     if len(x) < 2:
         raise ValueError(f"table must have at least two rows, not {len(x)}.")
     check.require_finite(x, "table", names)
+    require_matrices(x.shape[1], 8)
     scores = np.column_stack([_scores(column) for column in x.T])
     marginals: list[Any] = [
         Empirical(column.astype(np.int64) if k in integers else column) if np.ptp(column) else a

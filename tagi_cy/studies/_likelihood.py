@@ -77,7 +77,9 @@ class Likelihood:
         self.target, self.stds, self.owners = (
             each[:, measured][self.seen] for each in (y, noise.std, noise.owners)
         )
-        check.require_non_negative(self.stds, "noise_std")
+        used = np.where(np.isnan(y), 0, noise.std)
+        check.require_finite(used, "noise_std", study.model.output_names)
+        check.require_non_negative(used, "noise_std")
         self.n_rows = len(y) if settings else 1
         correlated = np.any(prior.copula()[1] != np.eye(len(prior)))
         self.free = np.flatnonzero((np.ptp(prior.box(), axis=0) > 0) | correlated)

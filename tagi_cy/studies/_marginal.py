@@ -19,7 +19,7 @@ class Marginal:
     """`affine` is (mean, std) if it is Gaussian or fixed. A discrete one has either its `values`,
     or is `integer` and takes every whole step between its ends."""
 
-    def __init__(self, given: Any) -> None:
+    def __init__(self, given: Any, name: str = "A marginal") -> None:
         self.given = given = Categorical([given]) if isinstance(given, str | bool) else given
         family = getattr(given, "dist", given)
         # By class, since a distribution's name is whatever its user chose.
@@ -36,15 +36,19 @@ class Marginal:
         else:
             advice = " Pass samples as Empirical(samples)." * hasattr(given, "__len__")
             raise TypeError(
-                "A marginal must be a scipy.stats distribution, a Categorical, an Empirical or a "
+                f"{name} must be a scipy.stats distribution, a Categorical, an Empirical or a "
                 f"fixed value, not {type(given).__name__}.{advice}"
             )
         try:
-            centre = self.affine or self.lower(0.5)
+            with np.errstate(invalid="ignore"):
+                centre = self.affine or self.lower(0.5)
         except TypeError:  # a family without its parameters
             centre = np.nan
         if np.size(centre) != 1 + bool(self.affine) or not np.isfinite(centre).all():
-            raise ValueError("A marginal must be one distribution with valid parameters.")
+            raise ValueError(
+                f"{name} must be one distribution with valid parameters, or for an input that "
+                "does not vary, a finite number."
+            )
         if kinds & {"norm_gen", "Normal"}:
             std = given.std() if hasattr(given, "std") else given.standard_deviation()
             self.affine = float(given.mean()), float(std)
@@ -67,6 +71,10 @@ class Marginal:
         marginal = cls(mean)
         marginal.affine = mean, std
         return marginal
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Its curves may be closures, so a copy makes them anew."""
+        return Marginal, (self.given,), {"affine": self.affine}
 
     def fixed_at(self, value: float) -> Marginal:
         """A category keeps its label."""
