@@ -8,23 +8,51 @@ import pickle
 import signal
 import threading
 import tracemalloc
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pandas as pd
 import pytest
 import threadpoolctl
-from support import FORMS, SAMPLED, assert_close, dense, small_sampled, toy_data
+from support import FORMS, SAMPLED, assert_close, dense, linear_layers, small_sampled, toy_data
+lazy from sklearn.neural_network import MLPRegressor
+lazy from sklearn.pipeline import make_pipeline
+lazy from sklearn.preprocessing import StandardScaler
 
 import tagi_cy as tg
 
 SURROGATES = ["full", "last_layer", "diagonal"]
-KINDS = ["Network", *SURROGATES, *(kind.__name__ for kind in SAMPLED), "Classifier"]
+NETWORKS = ["Network", "layers", "imported"]
+KINDS = [*NETWORKS, *SURROGATES, *(kind.__name__ for kind in SAMPLED), "Classifier"]
 every_model = pytest.mark.parametrize("kind", KINDS)
 X, Y = toy_data(60)
 
 
+def mixed_layers(n_inputs):
+    return [
+        *(tg.Linear(n_inputs, 8), tg.LayerNorm(8), tg.PReLU(), tg.Reshape((4, 2))),
+        *(
+            tg.ConvTranspose1d(4, 3, 2),
+            tg.Concatenate([[tg.Softmax()], [tg.Slice(1, None), tg.ELU()]]),
+        ),
+        *(tg.Flatten(), tg.Gather([0, 4, 8, 9, 11, 14]), tg.Mish(), tg.Linear(6, 2)),
+    ]
+
+
+def imported(n_inputs, n_threads=None):
+    mlp = MLPRegressor(hidden_layer_sizes=7, max_iter=1, random_state=0)
+    with warnings.catch_warnings(action="ignore"):  # that it has not converged
+        net = tg.from_sklearn(make_pipeline(StandardScaler(), mlp).fit(*toy_data(9, n_inputs)))
+    net.n_threads = n_threads
+    return net
+
+
 def untrained(kind, n_inputs=3, **options):
+    if kind == "layers":
+        return tg.Network(mixed_layers(n_inputs), **options)
+    if kind == "imported":
+        return imported(n_inputs, **options)
     if kind in SURROGATES:
         small = {"members": 2, "hidden": 5} if kind == "full" else {}
         return tg.Surrogate(kind, iterations=3, **small, **options)
@@ -161,7 +189,7 @@ def test_columns_are_matched_by_name(kind):
         answer(model, frame[["a", "c"]])
 
 
-@pytest.mark.parametrize("kind", ["Network", *SURROGATES, "VariationalNetwork"])
+@pytest.mark.parametrize("kind", ["Network", "imported", *SURROGATES, "VariationalNetwork"])
 def test_covariances_are_checked_and_may_be_singular(kind):
     model, mean = trained(kind), X[:2]
     for problem, given in {
@@ -216,3 +244,66 @@ def test_threads_may_share_it_and_the_hosts_state_survives(kind):
     np.testing.assert_array_equal(results, [expected] * 8)
     assert threadpoolctl.threadpool_info() == limits
     assert np.float64(1e-300) * np.float64(1e-20) > 0  # denormals are not flushed
+
+
+@pytest.mark.parametrize("kind", NETWORKS)
+def test_every_way_to_propagate_checks_its_inputs_and_matches_their_names(kind):
+    frame = pd.DataFrame(X, columns=list("abc"))
+    net, mean, mixed = fit(untrained(kind), frame), frame[:1], list("cab")
+    singular = pd.DataFrame([[1, 0.5, 0], [0.5, 0.25, 0], [0, 0, 0]], list("abc"), list("abc"))
+    for call in (
+        functools.partial(net.propagate, tolerance=0.05),
+        functools.partial(tg.compare_rules, net, samples=64),
+    ):
+        expected = call(X[:1], singular.to_numpy()).std
+        assert np.isfinite(expected).all()
+        np.testing.assert_array_equal(call(mean[mixed], singular.loc[mixed, mixed]).std, expected)
+        for problem, given in {
+            "not negative": {"mean": mean, "std": [1, -1, 1]},
+            "symmetric": {"mean": mean, "cov": np.tri(3)},
+            "semi-definite": {"mean": mean, "cov": 2 - np.eye(3)},
+            "NaN at row 0, column 1": {"mean": mean.assign(b=np.nan), "std": 1},
+            "lacks the column 'b'": {"mean": mean[["a", "c"]], "std": 1},
+        }.items():
+            with pytest.raises(ValueError, match=problem):
+                call(**given)
+    known, p = net.propagate(X, std=0, covariance="diagonal"), net.predict(X)
+    assert_close(known.mean, p.mean, 1e-12)
+    assert_close(known.var, p.epistemic_var, 1e-12)
+
+
+def test_a_linear_network_of_any_layers_gives_a_s_a_transposed():
+    layers = [
+        *(tg.Linear(3, 8), tg.Reshape((2, 2, 2)), tg.ConvTranspose2d(2, 2, 2)),
+        *(
+            tg.Concatenate([[], [tg.Slice(1, None), tg.Rescale((1, 3, 3))]]),
+            tg.Upsample(2, "linear"),
+        ),
+    ]
+    net, cov = tg.Network(layers), np.cov(X.T)
+    at = net.predict_mean(np.eye(4, 3))
+    matrix = (at[:3] - at[3]).T
+    for tolerance in None, 0.1:
+        found = net.propagate(X[0], cov, parameter_uncertainty=False, tolerance=tolerance)
+        assert_close(found.cov[0], matrix @ cov @ matrix.T, 1e-12)
+
+
+@pytest.mark.parametrize("call", [tg.Network.propagate, tg.compare_rules])
+def test_a_covariance_too_large_for_any_way_to_propagate_is_refused_with_its_size(call):
+    net = tg.Network(
+        [tg.Mish(), tg.Upsample(1000), tg.Upsample(1000), tg.Softmax()], input_shape=(1, 1)
+    )
+    with pytest.raises(MemoryError, match=r"would need [\d,.]+ GB"):
+        call(net, [0], std=1)
+
+
+@pytest.mark.slow
+def test_ten_thousand_sharp_updates_through_other_layers():
+    layers = [tg.Linear(3, 16), tg.LayerNorm(16), tg.PReLU(16), tg.Linear(16, 2), tg.Softmax()]
+    x, share = np.tile(X[:8], (32, 1)), np.tile(0.5 + Y[:8, 0] / 3, 32)
+    y = np.column_stack([share, 1 - share])
+    net = tg.Network(layers, dtype="float32", n_threads=1)
+    p = net.fit(x, y, 1e-6, epochs=10_000, batch_size=256).predict(x)
+    assert np.all(np.isfinite(p.var) & (p.epistemic_var > 0))
+    assert all(np.all(layer.weight_var > 0) for layer in linear_layers(net))
+    assert_close(p.mean, y, 0.01)
