@@ -36,7 +36,7 @@ class Categorical:
     Parameters
     ----------
     labels : iterable of str, bool or numbers
-        The categories. A dict by label also gives the probabilities.
+        The categories.
     probabilities : array_like, optional
         One for each, summing to one. By default they are equal. A dict, or a series that is
         indexed by the labels, is matched to them.
@@ -57,7 +57,13 @@ class Categorical:
             )
         even = np.full(len(given), 1 / len(given))
         if probabilities is None:
-            probabilities = labels if isinstance(labels, Mapping) else even
+            values = list(labels.values()) if isinstance(labels, Mapping) else []
+            if all(isinstance(a, float) for a in values) and abs(sum(values) - 1) < 1e-6:
+                raise ValueError(
+                    "Only the keys of a dict are labels. If its values are their probabilities, "
+                    "pass it as those too; otherwise pass a list."
+                )
+            probabilities = even
         shares = check.as_doubles(_in_order(probabilities, self.labels), "probabilities")
         check.require_non_negative(shares, "probabilities")
         if shares.shape != even.shape or abs(shares.sum() - 1) > 1e-6:

@@ -245,7 +245,6 @@ def test_what_has_labels_is_matched_by_them():
     shares = {"q": 0.9, "p": 0.1}
     for given in shares, pd.Series(shares), pd.Series([0.1, 0.9], [7, 3]):
         assert tg.Categorical(["p", "q"], given).probabilities.tolist() == [0.1, 0.9]
-    assert tg.Categorical(shares).probabilities.tolist() == [0.9, 0.1]
     inputs = tg.Inputs.gaussian(pd.Series({"b": 5, "a": 1}), np.zeros((2, 2)), ["a", "b"])
     assert inputs.typical().tolist() == [1, 5]
     settings = pd.DataFrame({"c": [0, 0], "b": [0.2, 0.6]})
@@ -275,6 +274,7 @@ MISTAKES = {
     "input 0 .* does not vary, a finite number": lambda: tg.Inputs([stats.norm(2, 0)]),
     "semi-definite": lambda: tg.Inputs(UNIFORM, 1.8 * np.eye(3) - 0.8),
     r"are for \['p', 'r'\]": lambda: tg.Categorical(["p", "q"], pd.Series({"p": 0.5, "r": 0.5})),
+    "Only the keys": lambda: tg.Categorical({"p": 0.9, "q": 0.1}),
     "labels or row numbers": lambda: tg.Categorical([1, 0], pd.Series([0.9, 0.1])),
     r"x has NaN at row 1, column 1 \('a'\)": lambda: campaign([["p", 0], ["q", np.nan]]),
     r"x has NaN at row 1, column 0 \('kind'\)": lambda: campaign([["p", 0], [None, 1]]),
