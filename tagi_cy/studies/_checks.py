@@ -25,6 +25,8 @@ PROBES = 512
 OUR_FILES = os.path.dirname(__file__), contextlib.__file__[:-1]  # a warning points past these
 # A note is due if that share of the inputs lies beyond the runs by that much of their range.
 OUTSIDE = (0.25, 0.1, "far outside"), (0.05, 0.5, "outside")
+# Costly runs are few, and cheap ones are there to reach beyond them, so there both must be large.
+OUTSIDE_COSTLY = 0.25, 0.5, "far outside the highest fidelity's part of"
 LEAST_Q2 = 0.8
 MOST_OUTPUTS = 2048  # of any model, beyond which they count as a field
 FIELD_SHARE = 0.9  # of its outputs, for which a tolerance or a score must hold
@@ -80,6 +82,7 @@ class Study:
     notes: list[str]
     judges: bool  # whether a poor model is worth a note
     is_field: bool
+    costly_bounds: Array | None  # of the runs of the highest fidelity, if there are others
     failing: float = 0  # the share of the inputs' probability
     failure_chance: Chance | None = None
     least_failure_chances: tuple[float, ...] = 0, 0  # plain, and cautious
@@ -135,6 +138,7 @@ class Study:
         if not isinstance(model, Model):
             kind = type(model).__name__
             raise TypeError(f"A study needs a tagi_cy model or a function, not {kind}.")
+        costly = model.kept_runs() if len(model.fidelities) > 1 else None
         study = cls(
             model,
             model.input_names or [f"x{k}" for k in range(model.n_inputs)],
@@ -142,6 +146,7 @@ class Study:
             [],
             judge,
             model.n_outputs > MOST_OUTPUTS or model.narrowed(np.arange(1)) is not None,
+            None if costly is None else np.quantile(costly.x, [0, 1], axis=0),
         )
         q2 = model.expected_q2()
         if judge and q2 is not None and -study.worst(-q2) < LEAST_Q2:
@@ -233,10 +238,13 @@ class Study:
         return self.success(x, cautious=False) >= 0.5
 
     def check_range(self, x: Array, what: str) -> None:
-        if (bounds := self.model.bounds) is None or len(x) == 0 or not self.judges:
+        if len(x) == 0 or not self.judges:
             return
-        beyond = np.maximum(bounds[0] - x, x - bounds[1]) - 1e-12 * abs(bounds).max(axis=0)
-        for margin, most, where in OUTSIDE:
+        rules = [(self.model.bounds, *rule) for rule in OUTSIDE]
+        for bounds, margin, most, where in [*rules, (self.costly_bounds, *OUTSIDE_COSTLY)]:
+            if bounds is None:
+                continue
+            beyond = np.maximum(bounds[0] - x, x - bounds[1]) - 1e-12 * abs(bounds).max(axis=0)
             outside = beyond > margin * (bounds[1] - bounds[0])
             if (share := outside.any(axis=1).mean()) > most:
                 name = self.input_names[outside.sum(axis=0).argmax()]

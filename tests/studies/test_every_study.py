@@ -135,6 +135,14 @@ def test_inputs_beyond_the_runs_are_reported(name, model):
         study(name, model, tg.Inputs(UNIFORM | {"c": stats.uniform(1.3, 0.1)}))
 
 
+@pytest.mark.slow
+def test_inputs_that_only_cheap_runs_reach_are_reported():
+    model = fitted(X, simulator(X), fidelity=X[:, 1] < 0.25)
+    with pytest.raises(tg.ReliabilityWarning, match=r"highest fidelity's part .* above all in b"):
+        study("shapley", model)
+    assert not study("shapley", model, tg.Inputs(UNIFORM | {"b": stats.uniform(0, 0.3)})).notes
+
+
 @every_study
 @pytest.mark.slow
 def test_ctrl_c_leaves_the_model_and_the_host_as_they_were(name, model):
@@ -294,3 +302,17 @@ def test_a_mistake_is_located(message, tmp_path, monkeypatch):
 def test_a_covariance_of_inputs_too_large_for_memory_is_refused_with_its_size():
     with pytest.raises(MemoryError, match=r"1,000,000 inputs would need 64,000\.0 GB"):
         tg.Inputs.from_samples(np.eye(2, 1_000_000))
+
+
+@pytest.mark.slow
+def test_a_campaign_makes_the_same_runs_in_any_units(tmp_path):
+    def chosen(size, shift):
+        def function(run):
+            return size * ((run["a"] - 0.3) ** 2 + np.sin(3 * (run["b"] - shift) / size))
+
+        inputs = tg.Inputs({"a": stats.uniform(), "b": stats.uniform(shift, size), "c": 2.5})
+        options = {"first": 7, "workers": 1, "report": False}
+        found = tg.run(function, inputs, 8, "minimum", tmp_path / str(size), **options)
+        return (found.x[:, :2] - [0, shift]) / [1, size]
+
+    assert_close(chosen(1e-9, 1e-7), chosen(1, 0), 1e-3)
