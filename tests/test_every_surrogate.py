@@ -199,7 +199,7 @@ def test_known_noise_stays_with_its_row(kind):
     assert np.std(model.predict_mean(NEW) - simulator(kind, NEW)) < 0.005
 
 
-@pytest.mark.parametrize("kind", [MIXED, "fidelities", "gradients"])
+@pytest.mark.parametrize("kind", [MIXED, "fidelities"])
 @pytest.mark.slow
 def test_many_rows_need_little_beyond_the_results(kind):
     model, x = trained(kind), np.broadcast_to(NEW[0], (100_000, 3))

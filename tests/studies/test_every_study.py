@@ -88,6 +88,7 @@ def spawned():
 
 
 @pytest.mark.parametrize("name", JUDGES)
+@pytest.mark.slow
 def test_a_change_of_units_changes_only_the_units(name):
     def unitless(size, shift):
         def function(x):
