@@ -59,19 +59,6 @@ def _unreported(share: float) -> None:
     pass
 
 
-class _LearnedChance:
-    """Of a failure. It is a closure, so a copy learns it again from the attempts."""
-
-    def __init__(self, attempts: Attempts, categorical: tuple[int, ...]) -> None:
-        self._given, self._chance = (attempts, categorical), failure_chance(attempts, categorical)
-
-    def __call__(self, x: Array, cautious: bool) -> Array:
-        return self._chance(x, cautious)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _LearnedChance, self._given
-
-
 @dataclass
 class Study:
     """A model, with two-dimensional results whatever its y was, and the notes made on it."""
@@ -85,12 +72,20 @@ class Study:
     costly_bounds: Array | None  # of the runs of the highest fidelity, if there are others
     failing: float = 0  # the share of the inputs' probability
     failure_chance: Chance | None = None
+    learned_from: tuple[Attempts, tuple[int, ...]] | None = None  # that chance, unless exact
     least_failure_chances: tuple[float, ...] = 0, 0  # plain, and cautious
     report: Callable[[float], None] = _unreported  # of the work that is done
 
     def __getstate__(self) -> dict[str, Any]:
-        """A result may keep its study, whose bar stays behind."""
-        return vars(self) | {"report": _unreported}
+        """A result may keep its study. The bar and a learned chance hold closures, so a copy
+        goes without the one and learns the other again."""
+        chance = None if self.learned_from else self.failure_chance
+        return vars(self) | {"report": _unreported, "failure_chance": chance}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if self.learned_from:
+            self.failure_chance = failure_chance(*self.learned_from)
 
     @classmethod
     @contextlib.contextmanager
@@ -208,7 +203,8 @@ class Study:
         if isinstance(model, Exact) and model.fails:
             self.failure_chance = model.failure_chance
         elif attempts := model.attempts:
-            chance = self.failure_chance = _LearnedChance(attempts, tuple(model.categories))
+            self.learned_from = attempts, tuple(model.categories)
+            chance = self.failure_chance = failure_chance(*self.learned_from)
             self.least_failure_chances = tuple(
                 float(chance(attempts.x, a).min()) for a in (False, True)
             )
