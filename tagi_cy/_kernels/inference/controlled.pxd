@@ -4,6 +4,7 @@ from tagi_cy._kernels.core.plan cimport Plan
 from tagi_cy._kernels.core.state cimport Pass, Slot
 from tagi_cy._kernels.core.workspace cimport Workspace
 from tagi_cy._kernels.inference cimport propagate
+from tagi_cy._kernels.inference.approach cimport Approach
 from tagi_cy._kernels.inference.cubature cimport Cubature
 from tagi_cy._kernels.simd.table cimport Matrix
 
@@ -21,11 +22,6 @@ cdef struct Lane:
     Matrix half          # (Y, W) or (Y, X)
     Matrix gradients, overlaps, turned  # of the pilot points
     Cubature cubature
-
-cdef struct Approach:
-    int head
-    bint closed        # whether the head's moments are all that there is
-    bint takes_points  # of the inputs, at the mean parameters
 
 cdef struct Refinement:
     propagate.Job tables

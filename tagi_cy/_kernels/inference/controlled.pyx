@@ -1,13 +1,12 @@
 """Gaussian inputs through a float64 plan, to a tolerance.
 
-At the mean parameters, the units z of some slot, the head, have exact moments: in a dense network,
-those before the second activation. With G the gains from there to the outputs, G z is the control
-of a cubature. Where that costs more than the points would, the head comes earlier, at the inputs if
-need be. The points are turned to lie most evenly along the network's gradients. They pass a float32
-twin of the plan, which is twice as fast, if pilot points show that its rounding does not matter.
+At the mean parameters, the units z of the slot that `approach` chooses, the head, have exact
+moments. With G the gains from there to the outputs, G z is the control of a cubature. The points
+are turned to lie most evenly along the network's gradients. They pass the plan's float32 `twin`, if
+pilot points show that its rounding does not matter.
 """
 
-from libc.math cimport fabs, isfinite, sqrt
+from libc.math cimport isfinite, sqrt
 from libc.stdint cimport uint64_t
 from libc.string cimport memcpy, memset
 
@@ -22,13 +21,17 @@ from tagi_cy._kernels.core.workspace cimport (
     BOTH_MODES, COVARIANCE, INPUT_COVARIANCE, JACOBIAN, UNCERTAIN_INPUTS, VARIANCES, Arena, Needs,
     borrow, cached_rows, lanes_for, run_lanes, size_of, take,
 )
+from tagi_cy._kernels.inference.approach cimport approach_for, covariance_work, forward_sweeps
 from tagi_cy._kernels.inference.branches cimport BAND, make_whole
 from tagi_cy._kernels.inference.cubature cimport (
     INPUTS, PILOT, PRINCIPAL, REPLICATES, Batch, aim, lay_out, next_points, refine, row,
     square_root, take_matrix,
 )
-from tagi_cy._kernels.inference.exactness cimport last_exact, uncertain_operations
-from tagi_cy._kernels.inference.jacobian cimport copy_gains, sweep
+from tagi_cy._kernels.inference.exactness cimport uncertain_operations
+from tagi_cy._kernels.inference.jacobian cimport copy_gains, store, sweep
+from tagi_cy._kernels.inference.twin cimport (
+    attach_twin, forward_twin, rounding_is_harmless, twin_bytes, wipe,
+)
 from tagi_cy._kernels.simd.table cimport EXACT, corner, subkey, transposed
 
 cnp.import_array()
@@ -38,14 +41,10 @@ cdef enum:
     # The least points of each term.
     INPUT_POINTS = 16 * REPLICATES
     PARAMETER_POINTS = 2 * REPLICATES
-    # The most that a control may cost, in passes of one point.
-    CONTROL_COST = 256
     # Keys of the random draws.
     POINTS_KEY = 1
     LAYERS_KEY = 2
     PARAMETERS_KEY = 3
-
-cdef double ROUNDING = 0.01  # the share of the tolerance that float32 may take
 
 
 cdef inline Matrix means_in(const Pass* p, int slot) noexcept nogil:
@@ -79,30 +78,18 @@ cdef void times_root(
             lane.p.kernels.add_product(width, start.data, row(rows, i), lane.root.data, row(out, i))
 
 
-cdef void forward_points(Plan plan, Lane* lane, const Batch* batch) noexcept nogil:
-    """At the mean parameters. A variational layer draws anew for each point."""
+cdef void forward_points(Plan plan, Lane* lane, const Batch* batch, bint rounded) noexcept nogil:
+    """At the mean parameters. A variational layer draws anew for each point. If they are `rounded`
+    to float32, only the head's slot and the output's are filled."""
     cdef Pass* p = lane.p
     cdef uint64_t key = subkey(LAYERS_KEY, batch.term)
     p.slots, p.rows = lane.bare, batch.rows
     p.draws = Draws(key, key, batch.first, batch.rows, False)
     times_root(lane, batch.points, p.rows, False, lane.centre, means_in(p, 0))
-    plan.forward(p, plan.output)
-
-
-cdef void forward_single(Plan single, Lane* lane, const Batch* batch) noexcept nogil:
-    """As `forward_points`, but only the head's slot and the output's are filled."""
-    cdef Pass* p = lane.p
-    cdef Pass* twin = lane.single
-    cdef int slot
-    p.slots, p.rows, twin.rows, twin.team = lane.bare, batch.rows, batch.rows, p.team
-    times_root(lane, batch.points, p.rows, False, lane.centre, means_in(p, 0))
-    copy_rows(Table(means_in(p, 0), 8), 0, NULL, Table(means_in(twin, 0), 4), p.rows,
-              single.n_inputs)
-    single.forward(twin, single.output)
-    for slot in range(1, single.output + 1):
-        if slot == lane.head or slot == single.output:
-            copy_rows(Table(means_in(twin, slot), 4), 0, NULL, Table(means_in(p, slot), 8), p.rows,
-                      p.slots[slot].width)
+    if rounded:
+        forward_twin(<Plan>(<Refinement*>lane.job).single, lane.single, p, lane.head)
+    else:
+        plan.forward(p, plan.output)
 
 
 cdef void draw_units(Operation operation, Lane* lane, uint64_t key, double sign) noexcept nogil:
@@ -204,24 +191,13 @@ cdef void take_both(Plan plan, const Lane* lane, Matrix values, Matrix controls)
              transposed(lane.gains), controls, lane.offset)
 
 
-cdef bint rounding_is_harmless(Plan plan, Plan single, Lane* lane) noexcept nogil:
+cdef bint twin_serves(Plan plan, Plan single, Lane* lane) noexcept nogil:
     """At the pilot points, which have just passed the plan."""
     cdef Batch* batch = &lane.cubature.batch
-    cdef double total, squares, gap, worst, value
-    cdef Py_ssize_t i, j
     take_both(plan, lane, batch.values, batch.controls)
-    forward_single(single, lane, batch)
+    forward_points(plan, lane, batch, True)
     take_both(plan, lane, batch.spread, batch.own)
-    cdef bint harmless = True
-    for j in range(plan.n_outputs):
-        total = squares = worst = 0
-        for i in range(batch.rows):
-            value = row(batch.values, i)[j] - row(batch.values, 0)[j]
-            gap = (fabs(row(batch.spread, i)[j] - row(batch.values, i)[j])
-                   + fabs(row(batch.own, i)[j] - row(batch.controls, i)[j]))
-            total, squares, worst = total + value, squares + value * value, worst + gap * gap
-        squares -= total * total / batch.rows
-        harmless &= worst <= (ROUNDING * lane.cubature.tolerance) ** 2 * squares
+    cdef bint harmless = rounding_is_harmless(&lane.cubature)
     memset(batch.spread.data, 0, batch.rows * batch.spread.row_step)
     if not harmless:
         wipe(lane.single, single.n_steps, batch.rows)
@@ -231,10 +207,7 @@ cdef bint rounding_is_harmless(Plan plan, Plan single, Lane* lane) noexcept nogi
 cdef void evaluate_plan(Plan plan, Lane* lane, const Batch* batch) noexcept nogil:
     cdef Pass* p = lane.p
     cdef Py_ssize_t i, j
-    if batch.term == INPUTS and lane.is_single:
-        forward_single(<Plan>(<Refinement*>lane.job).single, lane, batch)
-    else:
-        forward_points(plan, lane, batch)
+    forward_points(plan, lane, batch, batch.term == INPUTS and lane.is_single)
     if batch.term == INPUTS:
         take_both(plan, lane, batch.values, batch.controls)
         return
@@ -291,7 +264,7 @@ cdef void find_principal(Plan plan, Lane* lane) noexcept nogil:
     cdef double* var = <double*>lane.whole[plan.output].var
     cdef Py_ssize_t width = plan.n_inputs, i, j, k
     next_points(c, PILOT, 0, PILOT_POINTS)
-    forward_points(plan, lane, &c.batch)
+    forward_points(plan, lane, &c.batch, False)
     memset(seeds.data, 0, PILOT_POINTS * seeds.row_step)
     for i in range(PILOT_POINTS):
         j = pilot_output(i, plan.n_outputs)
@@ -332,22 +305,13 @@ cdef void read_point(Plan plan, Refinement* job, Lane* lane, Py_ssize_t point) n
 cdef void sweep_forwards(Plan plan, Lane* lane, int start, Matrix gains) noexcept nogil:
     """gains (Y, width) from the slot `start`, by a sweep for each of its units."""
     cdef Pass* p = lane.p
-    cdef Matrix seeds = innovations_in(p, start), ends = innovations_in(p, plan.output)
-    cdef Py_ssize_t width = p.slots[start].width, done = 0, i, j
+    cdef Py_ssize_t width = p.slots[start].width, done = 0
     while done < width:
         p.rows = min(width - done, lane.cubature.block)
-        memset(seeds.data, 0, p.rows * seeds.row_step)
-        for i in range(p.rows):
-            row(seeds, i)[done + i] = 1
-        plan.tangent(p, plan.output, start)
-        for j in range(plan.n_outputs):
-            for i in range(p.rows):
-                row(gains, j)[done + i] = row(ends, i)[j]
+        sweep(plan, p, 1, start, done, NULL)
+        store(Table(innovations_in(p, plan.output), 8),
+              Table(transposed(corner(gains, 0, done)), 8), p.rows, plan.n_outputs)
         done += p.rows
-
-
-cdef inline Py_ssize_t forward_sweeps(Plan plan, int head, Py_ssize_t width) noexcept nogil:
-    return plan.n_inputs + width * (0 < head < plan.output)
 
 
 cdef void find_gains(Plan plan, Lane* lane) noexcept nogil:
@@ -367,7 +331,7 @@ cdef void find_gains(Plan plan, Lane* lane) noexcept nogil:
         return
     while done < size:
         p.rows = min(size - done, c.block)
-        sweep(plan, p, 1, done, True, NULL)
+        sweep(plan, p, 1, plan.output, done, NULL)
         times_root(lane, innovations_in(p, 0), p.rows, True, nothing(), corner(c.cross, done, 0))
         if lane.head < plan.output:
             copy(innovations_in(p, lane.head), corner(lane.gains, done, 0), p.rows, width)
@@ -398,13 +362,6 @@ cdef void control_moments(Plan plan, Refinement* job, Lane* lane, Py_ssize_t poi
         row(lane.offset, 0)[k] *= -1
 
 
-cdef void wipe(Pass* p, int last, Py_ssize_t rows) noexcept nogil:
-    """An overflow leaves NaN in the padding."""
-    cdef int k
-    for k in range(last + 1):
-        memset(p.slots[k].mean, 0, rows * p.slots[k].row_step)
-
-
 cdef bint run_point(
     Plan plan, Refinement* job, Lane* lane, Py_ssize_t point, bint may_round
 ) noexcept nogil:
@@ -428,7 +385,7 @@ cdef bint run_point(
     else:
         if approach.takes_points:
             find_principal(plan, lane)
-            lane.is_single = may_round and rounding_is_harmless(plan, <Plan>job.single, lane)
+            lane.is_single = may_round and twin_serves(plan, <Plan>job.single, lane)
         else:
             memset(c.principal.data, 0, PRINCIPAL * c.principal.row_step)
             memset(c.opposite.data, 0, plan.n_inputs * c.opposite.row_step)
@@ -458,33 +415,6 @@ cdef void point_task(void* job_, Py_ssize_t point, int thread) noexcept nogil:
         <Plan>job.tables.plan, job, &job.lanes[thread], point, job.single != NULL
     ):
         job.tables.failed = True
-
-
-cdef double covariance_work(Plan plan, int last):
-    return sum([(<Operation>operation).full_work for operation in plan.operations[:last]])
-
-
-cdef double control_work(Plan plan, int head):
-    cdef double width = plan.widths[head], size = plan.n_outputs
-    cdef double sweeps = min(size, forward_sweeps(plan, head, plan.widths[head]))
-    return covariance_work(plan, head) + sweeps * plan.work / 3 + 2 * size * width * (size + width)
-
-
-cdef Approach approach_for(Plan plan, bint varies, set uncertain, bint calibrated, bint refined):
-    cdef int head = last_exact(plan, varies, set(), plan.output)
-    cdef bint takes_points = head < plan.output
-    if not (varies or uncertain or plan.first_random < plan.output):
-        return Approach(0, False, False)  # nothing has a variance
-    if not refined or (
-        last_exact(plan, varies, uncertain, plan.output) == plan.output
-        and not (varies and calibrated)
-    ):
-        return Approach(plan.output, True, False)
-    if not varies and plan.first_random == plan.output:
-        return Approach(0, False, False)
-    while takes_points and head and control_work(plan, head) > CONTROL_COST * plan.work / 3:
-        head = last_exact(plan, varies, set(), head - 1)
-    return Approach(head, False, takes_points)
 
 
 cdef Needs needs_of(
@@ -544,8 +474,7 @@ def scratch_bytes(
     cdef set uncertain = uncertain_operations(plan, parameter_var)
     job.tables.n = n
     cdef Needs needs = needs_of(&job, plan, uncertain, calibrated, True, whole_input, n_threads)
-    cdef Needs twin = Needs(needs.rows, 0, needs.n_lanes, n_threads, 0, 0, 0)
-    return size_of(plan, needs) + size_of(plan, twin) // 2 + lanes_bytes(plan, needs)
+    return size_of(plan, needs) + twin_bytes(plan, needs) + lanes_bytes(plan, needs)
 
 
 cdef Workspace prepare(
@@ -566,8 +495,8 @@ cdef Workspace prepare(
         workspace.extra = aligned_zeros(lanes_bytes(plan, needs))
     cdef Arena arena = Arena(cnp.PyArray_BYTES(workspace.extra), 0)
     job.single = NULL if single is None else <void*>single
-    if single is not None and workspace.twin is None:
-        workspace.twin = borrow(single, Needs(needs.rows, 0, needs.n_lanes, n_threads, 0, 0, 0))
+    if single is not None:
+        attach_twin(workspace, single, needs)
     lay_out_lanes(&arena, job, plan, needs)
     job.tables.plan, job.parameter_var = <void*>plan, cnp.PyArray_BYTES(parameter_var)
     job.any_uncertain, job.calibration = bool(uncertain), NULL
@@ -580,8 +509,6 @@ cdef Workspace prepare(
         lane.p, lane.whole = &workspace.lanes[i], workspace.lanes[i].slots
         if single is not None:
             lane.single = &workspace.twin.lanes[i]
-            lane.single.mean = lane.single.statistics = cnp.PyArray_BYTES(single.mean)
-            lane.single.var = cnp.PyArray_BYTES(single.var)
         for k in range(plan.n_steps + 1):
             lane.bare[k] = lane.whole[k]
             lane.bare[k].var = lane.bare[k].second = NULL

@@ -5,7 +5,7 @@ from libc.math cimport isfinite
 from libc.string cimport memset
 
 from tagi_cy._kernels.core.arrays cimport (
-    Table, copy_rows, from_row, of_point, read, slot_table, stack_of, table_of, write,
+    copy_rows, from_row, of_point, read, slot_table, stack_of, table_of, write,
 )
 from tagi_cy._kernels.core.operation cimport repeat_gains
 from tagi_cy._kernels.core.state cimport Slot
@@ -52,11 +52,10 @@ cdef bint store(Table result, Table into, Py_ssize_t rows, Py_ssize_t columns) n
 
 
 cdef void sweep(
-    Plan plan, Pass* p, Py_ssize_t points, Py_ssize_t unit, bint backwards, StepBack step
+    Plan plan, Pass* p, Py_ssize_t points, int start, Py_ssize_t unit, StepBack step
 ) noexcept nogil:
-    """Carry a change in one output to the inputs, or the other way. The rows are replicas of that
-    many points, and replica k changes the unit numbered `unit` + k."""
-    cdef int start = plan.output if backwards else 0
+    """Carry a change in one unit of the slot `start` to the outputs, or from those back to the
+    inputs. The rows are replicas of that many points, and replica k changes the unit `unit` + k."""
     cdef Slot* seeds = &p.slots[start]
     cdef Py_ssize_t i, k
     memset(seeds.innovation, 0, p.rows * seeds.row_step)
@@ -65,10 +64,10 @@ cdef void sweep(
     for k in range(p.rows // points):
         for i in range(points):
             write(slot_table(p, start, seeds.innovation), k * points + i, unit + k, 1)
-    if backwards:
+    if start == plan.output:
         plan.backward(p, plan.output, step, points)
     else:
-        plan.tangent(p, plan.output)
+        plan.tangent(p, plan.output, start)
 
 
 cdef bint chain_gains(
@@ -88,7 +87,7 @@ cdef bint chain_gains(
     while done < seeds.width:
         replicas = min(replicas, seeds.width - done)
         p.rows = replicas * points
-        sweep(plan, p, points, done, backwards, step)
+        sweep(plan, p, points, start, done, step)
         for k in range(replicas):
             into = of_point(gain, first)
             into.cells = corner(transposed(into.cells) if backwards else into.cells, done + k, 0)

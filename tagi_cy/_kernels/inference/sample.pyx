@@ -101,7 +101,7 @@ cdef void add_results(
     if not isfinite(total):
         job.failed = True
     for j in range(width if job.slopes != NULL else 0):
-        sweep(<Plan>job.plan, p, p.rows, j, True, NULL)
+        sweep(<Plan>job.plan, p, p.rows, (<Plan>job.plan).output, j, NULL)
         for i in range(p.rows):
             at = (((sample + i % replicas) * job.n + first + i // replicas) * width + j) * depth
             for k in range(depth):
