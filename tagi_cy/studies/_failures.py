@@ -7,6 +7,7 @@ prior's size. So a sharp border is followed, and failures that come at random gi
 
 import functools
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import numpy as np
 lazy from scipy.special import expit, log_expit
@@ -20,35 +21,92 @@ type Chance = Callable[[Array, bool], Array]  # of x (n, X), and whether to be c
 MOST_CENTRES = 96
 LENGTHS = np.inf, 2, 1, 0.5, 0.25  # in stds of the inputs, times the root of their number
 SIZES = 0, 1, 4, 16, 64  # the prior std of the log odds about their constant
+CHAINS, WARM_UP, KEPT, LEAPS = 16, 8, 16, 12  # the last three are of each chain
 
 
-def _fit(features: Array, attempts: Attempts, std: Array) -> tuple[float, Array, Array]:
-    """The log evidence, the weights and a root of their covariance, by Newton's method."""
-    features, signs, counts = features * std, 2.0 * attempts.failed - 1, attempts.weight
-    counts = counts / counts.mean()  # they restore the rate of failure, but add no evidence
-    weights = np.zeros(len(std))
+@dataclass(frozen=True)
+class _Posterior:
+    """Of weights whose prior is standard normal. They go along the first axis."""
 
-    def log_posterior(w: Array) -> float:
-        return float(counts @ log_expit(signs * (features @ w)) - w @ w / 2)
+    features: Array  # (m, W), of the runs
+    failed: Array  # (m, 1), zero or one
+    counts: Array  # (m, 1), of mean one: they restore the rate of failure, but add no evidence
 
-    for _ in range(50):
-        chance, before = expit(features @ weights), log_posterior(weights)
-        curvature = features.T * (counts * chance * (1 - chance)) @ features + np.eye(len(std))
-        slope = (counts * (attempts.failed - chance)) @ features - weights
-        step = np.linalg.solve(curvature, slope)
-        if step @ slope < 1e-4:
-            break
-        while log_posterior(weights + step) < before:
-            step /= 2
-        weights = weights + step
-    root = std[:, None] * np.linalg.inv(np.linalg.cholesky(curvature)).T
-    return before - np.linalg.slogdet(curvature)[1] / 2, weights * std, root
+    def log_density(self, w: Array) -> Array:
+        logs = self.counts * log_expit((2 * self.failed - 1) * (self.features @ w))
+        return np.asarray(logs.sum(axis=0) - np.sum(w * w, axis=0) / 2)
+
+    def slope(self, w: Array) -> Array:
+        misses = self.counts * (self.failed - expit(self.features @ w))
+        return np.asarray(self.features.T @ misses - w)
+
+    @functools.cached_property
+    def laplace(self) -> tuple[float, Array, Array]:
+        """The log evidence, the mode (W, 1) and a root of the covariance, by Newton's method."""
+        w = np.zeros((self.features.shape[1], 1))
+        for _ in range(50):
+            chance, before = expit(self.features @ w), self.log_density(w).item()
+            curvature = self.features.T @ (self.counts * chance * (1 - chance) * self.features)
+            curvature += np.eye(len(w))
+            step = np.linalg.solve(curvature, slope := self.slope(w))
+            if np.vdot(step, slope) < 1e-4:
+                break
+            while self.log_density(w + step).item() < before:
+                step /= 2
+            w = w + step
+        root = np.linalg.inv(np.linalg.cholesky(curvature)).T
+        return before - np.linalg.slogdet(curvature)[1] / 2, w, root
+
+    @functools.cached_property
+    def draws(self) -> Array:
+        """(W, draws), by Hamiltonian Monte Carlo in the coordinates of Laplace's root. His Gaussian
+        will not do: under a sharp border the posterior is a cone, and the Gaussian's draws put
+        runs on the wrong side. Each chain's step shrinks when it is refused."""
+        (_, mode, root), rng = self.laplace, np.random.default_rng(0)
+        w, steps, kept = np.tile(mode, CHAINS), np.full(CHAINS, 0.2), []
+        for _ in range(WARM_UP + KEPT):
+            momentum, step = rng.normal(size=w.shape), steps * rng.uniform(0.5, 1.5, CHAINS)
+            before, moved = self.log_density(w) - np.sum(momentum**2, axis=0) / 2, w
+            for k in range(LEAPS + 1):
+                moved = moved + (k > 0) * step * (root @ momentum)
+                momentum += step * (root.T @ self.slope(moved)) / (1 if 0 < k < LEAPS else 2)
+            gain = self.log_density(moved) - np.sum(momentum**2, axis=0) / 2 - before
+            accepted = gain > -rng.exponential(size=CHAINS)
+            kept.append(w := np.where(accepted, moved, w))
+            if len(kept) <= WARM_UP:
+                steps *= np.where(accepted, 1.1, 0.6)
+        return np.hstack(kept[WARM_UP:])
+
+
+@dataclass(frozen=True)
+class Border:
+    """The classifier, which is a `Chance`. The log odds of failure are basis(x) scaling weights."""
+
+    basis: Callable[[Array], Array]
+    scaling: Array
+    posterior: _Posterior
+
+    def __call__(self, x: Array, cautious: bool) -> Array:
+        """A cautious chance is averaged over the weights' posterior, by MacKay's approximation. It
+        is nearer to one half where the runs leave the border open."""
+        mode, root = (self.scaling @ each for each in self.posterior.laplace[1:])
+        odds = np.empty(len(x))
+        for rows in check.slabs(len(x), 8 * len(mode)):
+            odds[rows] = (basis := self.basis(x[rows])) @ mode[:, 0]
+            if cautious:
+                odds[rows] /= np.sqrt(1 + np.pi / 8 * np.sum((basis @ root) ** 2, axis=1))
+        return np.asarray(expit(odds))
+
+    def regions(self, x: Array) -> np.ndarray:
+        """(n, draws): whether the simulator works at x, by each draw of the weights. As in
+        `Study.works`, it does where its chance is at least half the best among the runs."""
+        weights = self.posterior.draws
+        best = expit(-self.posterior.features @ weights).max(axis=0)
+        return np.asarray(expit(-self.basis(x) @ (self.scaling @ weights)) >= best / 2)
 
 
 @functools.lru_cache(4)
-def failure_chance(attempts: Attempts, categorical: tuple[int, ...]) -> Chance:
-    """A cautious chance is averaged over the weights' posterior, by MacKay's approximation. It is
-    nearer to one half where the runs leave the border open."""
+def failure_chance(attempts: Attempts, categorical: tuple[int, ...]) -> Border:
     numeric = np.setdiff1d(np.arange(attempts.x.shape[1]), categorical)
     labels = [(k, code) for k in categorical for code in np.unique(attempts.x[:, k])]
     # Ranks are even whatever the units, and beyond the runs they keep the verdict at the edge.
@@ -73,6 +131,10 @@ def failure_chance(attempts: Attempts, categorical: tuple[int, ...]) -> Chance:
         kernels = np.exp(-squared_distances(z, near) / (2 * length**2 * z.shape[1]))
         return np.column_stack([kernels, z / z.shape[1] ** 0.5, np.ones(len(z))])
 
+    failed, counts = (
+        1.0 * attempts.failed[:, None],
+        attempts.weight[:, None] / attempts.weight.mean(),
+    )
     options = []
     for length in LENGTHS:
         count = basis(z[:1], length).shape[1] - z.shape[1] - 1
@@ -82,16 +144,6 @@ def failure_chance(attempts: Attempts, categorical: tuple[int, ...]) -> Chance:
         features = basis(z, length) @ whitening
         for size in SIZES:
             std = np.append(np.full(len(whitening) - 1, size), np.hypot(size, 3))
-            evidence, weights, root = _fit(features, attempts, std)
-            options.append((evidence, length, whitening @ weights, whitening @ root))
-    _, length, weights, root = max(options, key=lambda option: option[0])
-
-    def chance(x: Array, cautious: bool) -> Array:
-        odds = np.empty(len(x))
-        for rows in check.slabs(len(x), 8 * len(weights)):
-            odds[rows] = (features := basis(encoded(x[rows]) - middle, length)) @ weights
-            if cautious:
-                odds[rows] /= np.sqrt(1 + np.pi / 8 * np.sum((features @ root) ** 2, axis=1))
-        return np.asarray(expit(odds))
-
-    return chance
+            options.append((_Posterior(features * std, failed, counts), length, whitening * std))
+    posterior, length, scaling = max(options, key=lambda option: option[0].laplace[0])
+    return Border(lambda x: basis(encoded(x) - middle, length), scaling, posterior)

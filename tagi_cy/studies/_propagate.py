@@ -1,6 +1,7 @@
 """The outputs' distribution under uncertain inputs."""
 
 import functools
+import math
 import warnings
 from typing import Any, Literal, override
 
@@ -8,22 +9,24 @@ import numpy as np
 from numpy.typing import ArrayLike
 lazy from scipy.special import ndtri
 
-from tagi_cy._core.cubature import MOST_POINTS, checked_tolerance
+from tagi_cy._core.cubature import MOST_POINTS, checked_tolerance, with_unseen
 from tagi_cy._core.model import Model, ReliabilityWarning
 from tagi_cy._results import BY_LAYERS, BY_POINTS, CLOSED_FORM
 from tagi_cy._runtime.limits import require_memory
 from tagi_cy._utils import validation as check
 from tagi_cy._utils.points import normal_points, sobol_engine, square_root, unit_points
 from tagi_cy._utils.types import Array, Indices
-from tagi_cy.studies._checks import FIELD_SHARE, LEAST_Q2, MOST_OUTPUTS, Study
+from tagi_cy.studies._checks import MOST_OUTPUTS, Study
+from tagi_cy.studies._failures import Border
 from tagi_cy.studies._fixed_network import fixed_network
 from tagi_cy.studies._function import Function
 from tagi_cy.studies._inputs import Inputs
 from tagi_cy.studies._result import MOST_SHOWN, Result, Table
-from tagi_cy.studies._sampling import error_of, refine
+from tagi_cy.studies._sampling import GAVE_UP, Goal, Rows, error_of, model_error, refine
 
 LEVELS = 0.025, 0.5, 0.975
-PLENTY = 2**14  # points
+# The draws of a border all have one kernel, whose choice is uncertain too. This leaves about 95%.
+BORDER_LEVEL = 0.98
 
 
 class Propagation(Result):
@@ -38,8 +41,9 @@ class Propagation(Result):
     method : str
         How the mean and the input part were found.
     error : float
-        A 95% bound on the error of the mean and of the input part's std, over that std. Of a field,
-        it holds for nine outputs in ten. It is NaN for layer-wise moments.
+        A 95% bound on the error of the mean and of the input part's std, over that std. It counts
+        the computation, and the doubt about where the simulator fails. Of a field, it holds for
+        nine outputs in ten. It is NaN for layer-wise moments.
     notes : list of str
         Reasons not to take the result at face value.
     """
@@ -189,27 +193,22 @@ def _by_network(
     if result.method == BY_LAYERS:
         return None
     if (error := gap + float(result.error[0])) > tolerance:
-        study.note(f"The most points reached an error of {error:.1e}, not {tolerance:g}.")
+        study.note(
+            f"Sampling reached an error of {error:.1e}, since {tolerance:g} is out of reach."
+        )
     return result.mean[0], result.cov[0], result.method, error
 
 
 def _by_points(
     study: Study, inputs: Inputs, tolerance: float, seed: int
 ) -> tuple[Array, Array, str, float]:
-    """Likewise. Of a field it has the variances alone, so that the time is linear in the outputs.
-
-    A long tail can take millions of points. After plenty, none are spent on the slowest tenth of
-    the outputs, or on those that the model fits badly in any case.
-    """
+    """Likewise. Of a field it has the variances alone, so its time is linear in the outputs."""
     centre = study.mean(inputs.sample(16, "sobol", seed=seed)).mean(axis=0)
-    q2, used = study.model.expected_q2(), 0
-    fitted = np.ones(len(centre), bool) if q2 is None else q2 >= LEAST_Q2
     floor = 1e-9 * abs(centre) + 1e-150
 
     def sums(u: Array, _: object) -> Array:
         """Of the weights, of y, and of its squares or products."""
-        nonlocal used
-        (x, weights), used = inputs.weighted_unit(u), used + len(u)
+        x, weights = inputs.weighted_unit(u)
         y = study.mean(x) - centre if len(x) else np.zeros((0, len(centre)))
         weighted = y if weights is None else weights[:, None] * y
         second = np.einsum("ny,ny->y", weighted, y) if study.is_field else weighted.T @ y
@@ -217,30 +216,63 @@ def _by_points(
         return np.vstack([np.full(len(centre), total), weighted.sum(axis=0), second])[None]
 
     def errors(averages: Array) -> Array:
-        """Of each output, over its std."""
+        """(1, 2, Y): of each output's mean and std, over that std."""
         moments = averages[:, 0, 1:] / (averages[:, 0, :1] + 1e-300)
         second = moments[:, 1] if study.is_field else np.diagonal(moments[:, 1:], 0, 1, 2)
         stds = np.sqrt(np.maximum(second - moments[:, 0] ** 2, 0))
         unit = stds.mean(axis=0) + floor
-        return np.asarray(np.maximum(error_of(moments[:, 0]), error_of(stds)) / unit)
+        return np.asarray([[error_of(moments[:, 0]), error_of(stds)]] / unit)
 
-    def excess(averages: Array) -> float:
-        if used < PLENTY:
-            return study.worst(errors(averages)) / tolerance
-        counted = errors(averages) * (fitted if fitted.any() else 1)
-        return float(np.quantile(counted, FIELD_SHARE, method="higher")) / tolerance
+    def model_errors() -> Array | float:
+        x = inputs.sample(256, "sobol", seed=seed)
+        unit = study.mean(x).std(axis=0) + floor
 
+        def estimate(function: Rows) -> Array:
+            y = np.reshape(function(x), (len(x), -1))
+            return np.array([y.mean(axis=0), y.std(axis=0)]) / unit
+
+        return model_error(study, seed, estimate)
+
+    goal = Goal(study, tolerance, errors, model_errors)
     block, most = min(8192, 2**23 // len(centre) + 1), 2**18 if study.is_field else MOST_POINTS
-    averages = refine(sums, len(inputs), seed, excess, most, study.report, block=block, least=128)
+    averages, n = refine(sums, len(inputs), seed, goal, most, block=block, least=128)
     total, first, *second = averages.mean(axis=0)[0]
     first, second = first / total, np.array(second) / total
     cov = second[0] - first**2 if study.is_field else second - np.outer(first, first)
-    if (error := study.worst(each := errors(averages))) > tolerance:
+    each, var = errors(averages).max(axis=(0, 1)), cov if study.is_field else np.diag(cov)
+    each = with_unseen(each, goal.unseen(study.mean, inputs, each, var, n))
+    if (error := study.worst(each)) > tolerance:
         study.note(
             f"The error is above {tolerance:g} of the std for {np.sum(each > tolerance):,} of the "
-            f"outputs, and {each.max():.1e} for {study.output_names[int(each.argmax())]}."
+            f"outputs, and {each.max():.1e} for {study.output_names[int(each.argmax())]}. "
+            + GAVE_UP
         )
     return centre + first, cov, BY_POINTS, error
+
+
+def _border_error(study: Study, inputs: Inputs, seed: int) -> float:
+    """Of a mean or a std, over that std: how far it moves among the regions in which the simulator
+    may work. A field's comes from evenly spaced outputs."""
+    if not isinstance(border := study.failure_chance, Border):
+        return 0
+    x = inputs.within(None).sample(4096, "sobol", seed=seed)
+    outputs = slice(None, None, 1 + (study.model.n_outputs - 1) // MOST_OUTPUTS)
+    regions = np.column_stack([study.works(x), border.regions(x)])
+    x, regions = x[regions.any(axis=1)], regions[regions.any(axis=1)]
+    y = np.vstack(
+        [
+            study.mean(x[rows])[:, outputs].copy()
+            for rows in check.slabs(len(x), study.model.n_outputs)
+        ]
+    )
+    weights = regions.T / regions.sum(axis=0).clip(1)[:, None]
+    centre = weights[0] @ y
+    means = weights @ (y - centre)
+    stds = np.sqrt(np.maximum(weights @ (y - centre) ** 2 - means**2, 0))
+    moves = np.maximum(abs(means), abs(stds - stds[0]))[1:] / (
+        stds[0] + 1e-9 * abs(centre) + 1e-150
+    )
+    return study.worst(np.quantile(moves, BORDER_LEVEL, axis=0))
 
 
 def _matched(x: Array) -> tuple[Array, Array]:
@@ -311,6 +343,6 @@ def propagate(
             return Propagation(study, inputs, seed, *_layerwise(study, inputs, seed), name, error)
         by_network = method == "auto" and not study.is_field
         found = _by_network(study, inputs, tolerance) if by_network else None
-        return Propagation(
-            study, inputs, seed, *found or _by_points(study, inputs, tolerance, seed)
-        )
+        mean, cov, name, error = found or _by_points(study, inputs, tolerance, seed)
+        error = math.hypot(error, _border_error(study, inputs, seed))
+        return Propagation(study, inputs, seed, mean, cov, name, error)

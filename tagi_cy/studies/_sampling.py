@@ -1,16 +1,30 @@
-"""Averages over scrambled Sobol' points, refined until they are good enough."""
+"""Averages over scrambled Sobol' points, refined until they are good enough.
+
+Most errors meet the tolerance within a small share of the budget. Past that share, the cubature's
+`patience`, an error is pursued only while that is worth it: the rest of the budget must be able to
+bring it within the tolerance, and it must still matter beside the model's own uncertainty.
+"""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from tagi_cy._core.cubature import unseen_variance
+from tagi_cy._kernels.inference.cubature import margin, patience
 from tagi_cy._utils.points import sobol_engine, unit_points
 from tagi_cy._utils.types import Array, Indices
+from tagi_cy.studies._checks import Study
+from tagi_cy.studies._inputs import Inputs
 
 REPLICATES = 8  # independent scramblings, whose scatter gives the error
 STUDENT = 2.36  # the 95% point for that many
+DRAWS = 16  # from the model's posterior
 CONTROL_COST = 0.25  # of the model's, at most
+NEGLIGIBLE = 0.25  # of the model's own error, which a sampling error of that size widens by 3%
+GAVE_UP = "More points would not reach the tolerance, or would not narrow the model's own interval."
+type Rows = Callable[[Array], Array]
 # Of uniform points (n, width) and of some parts: each part's sums, along the first axis.
 type Sums = Callable[[Array, Indices], Array]
 
@@ -18,6 +32,16 @@ type Sums = Callable[[Array, Indices], Array]
 def error_of(estimates: Array) -> Array:
     """The 95% half-width of the mean of the replicates' estimates."""
     return np.asarray(STUDENT * estimates.std(axis=0, ddof=1) / REPLICATES**0.5)
+
+
+def model_error(study: Study, seed: int, estimate: Callable[[Rows], Array]) -> Array | float:
+    """The 95% error that epistemic uncertainty leaves in what `estimate` finds of a function: the
+    draws' results less the mean's, at the same points."""
+    if study.is_exact:
+        return 0.0
+    centre = estimate(study.model.predict_mean)
+    others = np.array([estimate(study.model.draw(seed + k)) for k in range(DRAWS)])
+    return np.asarray(2.13 * np.sqrt(np.mean((others - centre) ** 2, axis=0)))
 
 
 def resampled(logs: Array, n: int, rng: np.random.Generator) -> Indices:
@@ -46,21 +70,70 @@ class _Term:
         self.n += more
 
 
+@dataclass(frozen=True)
+class Goal:
+    """`errors` gives the 95% errors (parts, ..., Y) of the replicates' averages. `model_errors`
+    gives those that epistemic uncertainty leaves in the same quantities, and is called only if
+    sampling is slow."""
+
+    study: Study
+    tolerance: float
+    errors: Callable[[Array], Array]
+    model_errors: Callable[[], Array | float]
+
+    def excess(self, averages: Array, allowed: Array | float) -> Array:
+        """(parts, Y): each output's worst error over what is allowed. A field is judged whole."""
+        ratios = self.errors(averages) / allowed
+        if self.study.is_field:
+            return np.array([[self.study.worst(part)] for part in ratios])
+        return np.asarray(ratios.reshape(len(ratios), -1, ratios.shape[-1]).max(axis=1))
+
+    def least_that_matters(self) -> Array:
+        """(Y,): the tolerance, or what is negligible beside an output's worst model error."""
+        errors = np.atleast_1d(self.model_errors())
+        worst = errors.reshape(-1, errors.shape[-1]).max(axis=0)
+        return np.asarray(np.maximum(self.tolerance, NEGLIGIBLE * worst))
+
+    def unseen(self, mean: Rows, inputs: Inputs, errors: Array, var: Array, n: int) -> Array:
+        """(Y,): the share by which a tail beyond n points may raise `var`, for the outputs whose
+        `errors` have missed the tolerance."""
+        if self.study.worst(errors) <= self.tolerance:
+            return np.zeros(len(var))
+        engine = sobol_engine(len(inputs), [n, REPLICATES])
+        shares = unseen_variance(
+            lambda size: mean(inputs.from_unit(unit_points(engine, size))), n, var, len(inputs)
+        )
+        return np.where(errors.reshape(-1, len(var)).max(axis=0) > self.tolerance, shares, 0)
+
+
+def _in_reach(excess: Array, fallen: Array, grown: float, left: float) -> np.ndarray:
+    """Which errors (parts, Y) the budget may yet remove. They have `fallen` by a factor while the
+    points have `grown` by one, and what is `left` would multiply one part's points by 1 + left.
+
+    Each is projected at the rate that it has shown, which in the end is at least the one half of
+    random points. The parts grow together, and each drops out when it is done.
+    """
+    rates = np.log(fallen.clip(1)) / np.log(max(grown, 2))
+    needed = (excess / margin).clip(1) ** (1 / rates.clip(0.5)) - 1
+    ends = np.sort(np.append(needed.max(axis=1), 0))
+    costs = np.cumsum(ends) + ends * np.arange(len(ends))[::-1]
+    return np.asarray(needed <= np.interp(left, costs, ends, right=np.inf))
+
+
 def refine(
     sums: Sums,
     width: int,
     seed: int,
-    excess: Callable[[Array], Array | float],
+    goal: Goal,
     most: int,
-    report: Callable[[float], None],
     *,
     block: int = 8192,
     least: int = 256,
     n_parts: int = 1,
     correction: Sums | None = None,
-) -> Array:
-    """Each replicate's averages (replicates, parts, ...). Points are added for the parts whose
-    `excess`, their error over the tolerance, is above one, until all have had `most` on average.
+) -> tuple[Array, int]:
+    """Each replicate's averages (replicates, parts, ...), and the most points that a part has had.
+    They are added for the parts whose errors are still pursued, up to `most` on average.
 
     If `sums` are those of a cheap control variate, `correction` adds up the model's less its own,
     on as few points as it needs.
@@ -69,28 +142,44 @@ def refine(
     if correction is not None:
         terms.append(_Term(correction, width, [seed, REPLICATES + 1], 1))
     parts, spent, expected = np.arange(n_parts), 0.0, np.inf
+    allowed: Array | float = goal.tolerance
 
     def tick(points: int) -> None:
         nonlocal spent
         spent += points * term.cost * len(parts) / n_parts
-        report(spent / expected)
+        goal.study.report(spent / expected)
+
+    def slowest() -> _Term:
+        """The term that gains most for its cost."""
+        if len(terms) == 1:
+            return terms[0]
+        alone = (averages.mean(axis=0) + t.averages - t.averages.mean(axis=0) for t in terms)
+        squares = [np.sum(goal.excess(a, allowed)[parts].max(axis=1) ** 2) for a in alone]
+        return terms[int(np.argmax(np.divide(squares, [t.n * t.cost for t in terms])))]
 
     for term in terms:
         term.grow(least, parts, block, tick)
+    averages = np.sum([each.averages for each in terms], axis=0)
+    first, is_slow = averages, False
     while True:
-        averages = np.sum([term.averages for term in terms], axis=0)
-        errors = np.atleast_1d(excess(averages))
-        if len(parts := parts[errors[parts] > 1]) == 0:
-            return averages
-        term = terms[0]
-        if correction is not None:
-            alone = (averages.mean(axis=0) + t.averages - t.averages.mean(axis=0) for t in terms)
-            squares = [np.sum(np.atleast_1d(excess(each))[parts] ** 2) for each in alone]
-            term = terms[int(np.argmax(np.divide(squares, [t.n * t.cost for t in terms])))]
-        # Sobol' points are most even in powers of two, so only the last steps are shorter.
-        more = 1 << (term.n // (1 if errors.max() > 1.3 else 2)).bit_length() - 1
+        excess = goal.excess(averages, allowed)
+        if len(parts := parts[excess[parts].max(axis=1) > 1]) == 0:
+            break
+        if not is_slow and patience * spent >= most:
+            is_slow, allowed = True, goal.least_that_matters()
+            continue
+        term, excess = slowest(), excess[parts]
         price = REPLICATES * term.cost / n_parts
-        if spent + more * len(parts) * price > most:
-            return averages
-        expected = min(spent + term.n * price * np.sum(errors[parts] ** 2 - 0.5), most)
+        if is_slow:
+            fallen = goal.excess(first, allowed)[parts] / excess.clip(1e-100)
+            excess *= _in_reach(excess, fallen, term.n / least, (most - spent) / (term.n * price))
+        worst = excess.max(axis=1)
+        parts, worst = parts[worst > 1], worst[worst > 1]
+        # Sobol' points are most even in powers of two, so only the last steps are shorter.
+        more = 1 << (term.n // (1 if np.any(worst > 1.3) else 2)).bit_length() - 1
+        if len(parts) == 0 or spent + more * len(parts) * price > most:
+            break
+        expected = min(spent + term.n * price * np.sum(worst**2 - 0.5), most)
         term.grow(more, parts, block, tick)
+        averages = np.sum([each.averages for each in terms], axis=0)
+    return averages, REPLICATES * terms[0].n

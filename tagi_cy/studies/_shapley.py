@@ -21,8 +21,8 @@ from tagi_cy.studies._closed_form import ClosedForm
 from tagi_cy.studies._function import Function
 from tagi_cy.studies._inputs import Inputs, jitter
 from tagi_cy.studies._result import Table
-from tagi_cy.studies._sampling import error_of, refine
-from tagi_cy.studies._shares import MOST_EVALUATIONS, Groups, Rows, Shares
+from tagi_cy.studies._sampling import Goal, Rows, error_of, model_error, refine
+from tagi_cy.studies._shares import MOST_EVALUATIONS, Groups, Shares
 
 MOST_CLOSED, MOST_NESTED = 12, 6  # groups, of which every subset is taken
 INNER, OUTER = 32, 64  # points of the nested estimate
@@ -90,7 +90,7 @@ class Effects(Shares):
             return found[None]
 
         def errors(averages: Array) -> Array:
-            return error_of(self._normalised(averages[:, 0]))
+            return error_of(self._normalised(averages))
 
         self._errors: Array
         if self.method == CLOSED_FORM:
@@ -99,19 +99,21 @@ class Effects(Shares):
             cost = 16 * count if closed else count + 1
             if inputs.restricted:
                 cost = INNER * (2**count if count <= MOST_NESTED else 2 * count)
-            averages = refine(
-                *(sums, self._width, seed, lambda a: study.worst(errors(a)) / tolerance),
-                *(2 * MOST_EVALUATIONS // (16 if study.is_field else 1) // cost, study.report),
+            goal = Goal(study, tolerance, errors, lambda: self._model_errors)
+            most = 2 * MOST_EVALUATIONS // (16 if study.is_field else 1) // cost
+            averages, n = refine(
+                *(sums, self._width, seed, goal, most),
                 block=16 if closed else self._block,
                 least=16 if closed else 2 * OUTER,
             )
-            parts, self._errors = averages.mean(axis=0)[0], errors(averages)
+            parts, scatter = averages.mean(axis=0)[0], errors(averages)[0]
+            unseen = goal.unseen(study.mean, inputs, scatter, parts.sum(axis=0), n)
+            self._errors = self._widened(scatter, unseen)
         self._errors = self._errors + (closed.error if closed else 0)
         self._effects, self.error = self._normalised(parts.clip(0)), study.worst(self._errors)
         self.effects = self._by_output(self._effects)
         self.aggregated_effects = parts.clip(0).sum(axis=1) / (parts.clip(0).sum() + 1e-300)
-        if self.error > tolerance and self.method == BY_POINTS:
-            study.note(f"Sampling reached an error of {self.error:.1e} only.")
+        self._note_if_missed(tolerance)
 
     def _normalised(self, parts: Array) -> Array:
         return self._shares(parts, parts.sum(axis=-2, keepdims=True))
@@ -175,13 +177,17 @@ class Effects(Shares):
         return np.asarray(squares.sum(axis=0) / totals.sum())
 
     @functools.cached_property
-    def interval(self) -> tuple[Any, ...]:
-        """(low, high) at 95%, from epistemic uncertainty and the computation's error."""
+    def _model_errors(self) -> Array | float:
         size = 16 if self._inputs.restricted else 1 << min(self._block, 512).bit_length() - 1
         u = unit_points(sobol_engine(self._width, self._seed), size)
-        ends = self._interval(
-            self._effects, self._errors, lambda f: self._normalised(self._sums(f, u) / size)
+        return model_error(
+            self._study, self._seed, lambda f: self._normalised(self._sums(f, u) / size)
         )
+
+    @functools.cached_property
+    def interval(self) -> tuple[Any, ...]:
+        """(low, high) at 95%, from epistemic uncertainty and the computation's error."""
+        ends = self._interval(self._effects, self._errors, self._model_errors)
         return tuple(map(self._by_output, ends))
 
     @override

@@ -1,10 +1,11 @@
 """What Sobol' indices and Shapley effects have in common: groups of inputs, and shares."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from tagi_cy._results import BY_POINTS
 from tagi_cy._utils.points import sobol_engine, unit_points
 from tagi_cy._utils.types import Array
 from tagi_cy.studies import _chaos, _waves
@@ -12,14 +13,12 @@ from tagi_cy.studies._chaos import Chaos
 from tagi_cy.studies._checks import MOST_OUTPUTS, Study, position
 from tagi_cy.studies._inputs import Inputs
 from tagi_cy.studies._result import Result, Table
-from tagi_cy.studies._sampling import REPLICATES
+from tagi_cy.studies._sampling import GAVE_UP, REPLICATES, Rows
 from tagi_cy.studies._waves import Waves
 
 MOST_EVALUATIONS = 2**24
-DRAWS = 16
 type Groups = Mapping[str, Sequence[int | str]] | Sequence[Sequence[int | str]] | None
 type Control = Chaos | Waves
-type Rows = Callable[[Array], Array]
 
 
 def read_groups(groups: Groups, names: Sequence[str]) -> tuple[tuple[str, ...], np.ndarray]:
@@ -80,18 +79,19 @@ class Shares(Result):
     def _by_output(self, array: Array) -> Any:
         return self._study.shaped(np.moveaxis(array, -1, 0))
 
-    def _interval(
-        self, shares: Array, errors: Array, estimate: Callable[[Callable[[Array], Any]], Array]
-    ) -> Array:
-        """(2, ...). The model's part is the draws' shares less the mean's, at the same points."""
-        model = self._study.model
-        epistemic: Array = np.zeros(1)
-        if not self._study.is_exact:
-            centre = estimate(model.predict_mean)
-            others = np.array([estimate(model.draw(self._seed + k)) for k in range(DRAWS)])
-            epistemic = 2.13**2 * np.mean((others - centre) ** 2, axis=0)
-        half = np.sqrt(errors**2 + epistemic)
+    def _widened(self, errors: Array, unseen: Array) -> Array:
+        """Sampling has found the shares of only a part of the variance, 1/(1 + unseen). An error
+        of one says that nothing is known of a share."""
+        return np.asarray(np.minimum(errors * (1 + unseen), 1))
+
+    def _interval(self, shares: Array, errors: Array, model_errors: Array | float) -> Array:
+        """(2, ...)."""
+        half = np.hypot(errors, model_errors)
         return np.asarray(np.clip([shares - half, shares + half], 0, 1))
+
+    def _note_if_missed(self, tolerance: float) -> None:
+        if self.method == BY_POINTS and self.error > tolerance:
+            self._study.note(f"Sampling reached an error of {self.error:.1e} only. {GAVE_UP}")
 
     def _table(self, kinds: Mapping[str, tuple[str, str]]) -> Table:
         """`kinds` has, by title, the names of the attribute and of its interval."""

@@ -25,8 +25,8 @@ from tagi_cy.studies._closed_form import ClosedForm
 from tagi_cy.studies._function import Function
 from tagi_cy.studies._inputs import Inputs
 from tagi_cy.studies._result import Table
-from tagi_cy.studies._sampling import error_of, refine
-from tagi_cy.studies._shares import MOST_EVALUATIONS, Control, Groups, Rows, Shares
+from tagi_cy.studies._sampling import GAVE_UP, Goal, Rows, error_of, model_error, refine
+from tagi_cy.studies._shares import MOST_EVALUATIONS, Control, Groups, Shares
 
 MOST_INPUTS = 10_600  # half the coordinates that Sobol' points have
 MOST_GAP = 0.005  # of the variance, between a model and its control variate
@@ -103,6 +103,7 @@ class Indices(Shares):
             self.method = BY_POINTS
             self._sample()
         self.error = study.worst(self._errors)
+        self._note_if_missed(tolerance)
         both = self._both.clip(0, 1).swapaxes(0, 1)
         self.first, self.total = map(self._by_output, both)
         whole = both @ self._variance / (self._variance.sum() + 1e-300)
@@ -146,10 +147,10 @@ class Indices(Shares):
         return self._held(rough) if np.all(gap <= MOST_GAP * mean.var(axis=0)) else None
 
     def _refine(
-        self, estimator: Estimator, known: Array | None, excess: Callable[[Array], Any], parts: int
-    ) -> Array:
-        """The replicates' averages. `known` is the estimator's exact one for the control.
-        With one part, that has all the groups."""
+        self, estimator: Estimator, known: Array | None, goal: Goal, parts: int
+    ) -> tuple[Array, int]:
+        """The replicates' averages, and the number of points. `known` is the estimator's exact
+        average for the control. With one part, that has all the groups."""
         control, rough, mean = self._control, self._rough, self._held(self._study.mean)
         members = self._members if parts > 1 else self._members[None]
 
@@ -170,14 +171,14 @@ class Indices(Shares):
 
         most = MOST_EVALUATIONS // (16 if self._study.is_field else 1) // (len(self.names) + 1)
         with serial_blas:
-            averages = refine(
-                *(sums, 2 * len(self._inputs), self._seed, excess, most, self._study.report),
+            averages, n = refine(
+                *(sums, 2 * len(self._inputs), self._seed, goal, most),
                 block=self._block,
                 least=32,
                 n_parts=parts,
                 correction=correction if rough else None,
             )
-        return averages if parts > 1 else averages[:, 0]
+        return averages if parts > 1 else averages[:, 0], n
 
     def _fitted_control(self) -> Control | None:
         mean = self._held(self._study.mean)
@@ -189,19 +190,18 @@ class Indices(Shares):
         control = self._control = self._fitted_control()
         self._rough, count = None if control else self._rough_control(), len(self.names)
 
-        def excess(averages: Array) -> Array:
-            errors = error_of(self._indices(averages)).reshape(count, 2, -1)
-            return np.array([self._study.worst(each) for each in errors]) / self._tolerance
+        def errors(averages: Array) -> Array:
+            return error_of(self._indices(averages))
 
+        goal = Goal(self._study, self._tolerance, errors, lambda: self._model_errors)
         known = control.variances(self._owners) if control else None
-        averages = self._refine(_pick_and_freeze, known, excess, count)
+        averages, n = self._refine(_pick_and_freeze, known, goal, count)
         self._both = self._indices(averages.mean(axis=0))
-        self._errors, self._variance = (
-            error_of(self._indices(averages)),
-            averages[:, :, 2].mean((0, 1)),
+        scatter, self._variance = errors(averages), averages[:, :, 2].mean((0, 1))
+        mean = self._held(self._study.mean)
+        self._errors = self._widened(
+            scatter, goal.unseen(mean, self._inputs, scatter, self._variance, n)
         )
-        if (error := self._study.worst(self._errors)) > self._tolerance:
-            self._study.note(f"Sampling reached an error of {error:.1e} only.")
 
     @functools.cached_property
     def second(self) -> Any:
@@ -217,23 +217,42 @@ class Indices(Shares):
         return self._by_output(result.clip(0, 1) * (1 - np.eye(count))[:, :, None])
 
     def _sampled_second(self) -> Array:
-        def excess(averages: Array) -> float:
-            errors = self._shares(error_of(averages[:, 0]), self._variance)
-            return self._study.worst(errors[~np.eye(len(errors), dtype=bool)]) / self._tolerance
+        def errors(averages: Array) -> Array:
+            each = self._shares(error_of(averages[:, 0]), self._variance)
+            return each[None, ~np.eye(len(each), dtype=bool)]
 
+        def estimate(function: Rows) -> Array:
+            sums = _interactions(self._held(function), points := self._few_points(), self._members)
+            whole = _pick_and_freeze(self._held(function), points, self._members[:1])[0, 2]
+            return self._shares(sums, whole)[~np.eye(len(sums), dtype=bool)]
+
+        model_errors = functools.partial(model_error, self._study, self._seed, estimate)
+        goal = Goal(self._study, self._tolerance, errors, model_errors)
         known = self._control.pairs(self._owners) if self._control else None
-        averages = self._refine(_interactions, known, excess, 1)
+        averages, n = self._refine(_interactions, known, goal, 1)
+        scatter, mean = errors(averages[:, None]), self._held(self._study.mean)
+        unseen = goal.unseen(mean, self._inputs, scatter, self._variance, n)
+        if (error := self._study.worst(self._widened(scatter, unseen))) > self._tolerance:
+            self._study.note(f"The pairs' shares reached an error of {error:.1e} only. {GAVE_UP}")
         return self._shares(averages.mean(axis=0), self._variance)
 
-    @functools.cached_property
-    def _intervals(self) -> Array:
+    def _few_points(self) -> Array:
         size = 1 << min(self._block, 256).bit_length() - 1
-        points = self._pair(unit_points(sobol_engine(2 * len(self._inputs), self._seed), size))
-        return self._interval(
-            self._both,
-            self._errors,
-            lambda f: self._indices(_pick_and_freeze(self._held(f), points, self._members) / size),
-        )
+        return self._pair(unit_points(sobol_engine(2 * len(self._inputs), self._seed), size))
+
+    @functools.cached_property
+    def _model_errors(self) -> Array | float:
+        points = self._few_points()
+
+        def estimate(function: Rows) -> Array:
+            sums = _pick_and_freeze(self._held(function), points, self._members)
+            return self._indices(sums / points.shape[1])
+
+        return model_error(self._study, self._seed, estimate)
+
+    @property
+    def _intervals(self) -> Array:
+        return self._interval(self._both, self._errors, self._model_errors)
 
     @property
     def first_interval(self) -> tuple[Any, ...]:

@@ -56,3 +56,32 @@ def test_a_root_has_the_covariances_rank_whatever_its_units(width, rank):
     root = covariance_root(cov * np.outer(units, units)) / units
     assert len(root) == rank
     assert_close(root.T @ root, cov, 1e-12)
+
+
+def counted(function, width, tolerance, seed=0):
+    sizes = []
+    found = integrate(lambda u: sizes.append(len(u)) or function(u), width, tolerance, seed=seed)
+    return found, sum(sizes)
+
+
+def test_a_heavy_tail_is_given_up_early_with_an_error_that_holds():
+    true_std, held = np.sqrt(np.exp(4) * np.expm1(4)), []
+    for seed in range(60):
+        found, n = counted(lambda u: np.exp(u.sum(axis=1, keepdims=True)), 4, 0.01, seed)
+        assert n < 2**17  # of 2¹⁸
+        std = np.sqrt(found.cov[0, 0])
+        held.append(abs(std - true_std) <= found.error * std)
+    assert np.mean(held) >= 0.9
+
+
+def test_an_output_out_of_reach_leaves_the_others_their_points():
+    def ordinary(u):
+        return np.prod(np.sin(2 * u), axis=1, keepdims=True)
+
+    def both(u):
+        return np.hstack([ordinary(u), u.sum(axis=1, keepdims=True) > 7])
+
+    (alone, needed), (found, _) = counted(ordinary, 4, 0.01), counted(both, 4, 0.01)
+    assert needed > 2**14 + 9  # so it goes on after the rare event is given up
+    assert alone.error <= 0.01 < found.error
+    assert_close(found.cov[0, 0], alone.cov[0, 0], 1e-12)

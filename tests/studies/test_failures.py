@@ -91,3 +91,29 @@ def test_a_function_that_goes_wrong_is_named():
     ]:
         with pytest.raises(ValueError, match=message):
             tg.exceedance(function, tg.Inputs([stats.norm()] * 2), 4.9)
+
+
+@pytest.mark.filterwarnings("ignore:.* outside the training data")
+def test_the_error_counts_a_border_that_the_runs_leave_open():
+    """The model is exact, and no run lies between 0.5 and 0.9, where the border does."""
+    line, errors = tg.Inputs([stats.uniform()]), []
+    for x in np.r_[0:0.5:30j, 0.9:1:6j], np.linspace(0, 1, 400):
+        net = dense([1, 1]).fit(x[:, None], np.where(x < 0.85, x, np.nan), 0.01, skip_failed=True)
+        net.layers[0].weight_mean, net.layers[0].bias_mean = 1, 0
+        result = tg.propagate(net, line)
+        errors.append(result.error * np.sqrt(result.input_var.item()))
+        assert abs(result.mean - 0.425) < errors[-1]
+    assert errors[0] < 0.15
+    assert errors[1] < 0.015
+
+
+@pytest.mark.slow
+def test_the_error_holds_the_truth_over_designs():
+    truth, held = runaway(SQUARE.sample(2**16, "sobol")), []
+    for seed in range(6):
+        x = SQUARE.sample(30, "random", seed=seed)
+        result = tg.propagate(tg.Surrogate().fit(x, runaway(x), skip_failed=True), SQUARE)
+        std = np.sqrt(result.input_var)
+        miss = max(abs(result.mean - np.nanmean(truth)), abs(std - np.nanstd(truth)))
+        held.append(miss <= result.error * std)
+    assert sum(held) >= 5

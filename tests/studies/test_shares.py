@@ -122,3 +122,50 @@ def test_a_function_of_one_direction_among_many_inputs():
     np.testing.assert_allclose(
         effects, (2 * subsets.T - 1) / orders @ explained(subsets) / whole, atol=0.005
     )
+
+
+SPREADS = np.array([1.6, 1, 0.7])
+
+
+def lognormal_product(sizes):
+    """It notes the size of each call. Its terms' variances are products of exp(spread²) − 1."""
+    return lambda x: sizes.append(len(x)) or np.exp(x @ SPREADS)
+
+
+@pytest.mark.parametrize("seed", [0, *(pytest.param(k, marks=pytest.mark.slow) for k in (1, 2))])
+def test_a_heavy_tail_is_given_up_early_with_intervals_that_hold(seed, monkeypatch):
+    for module in "_sobol", "_shapley":
+        monkeypatch.setattr(f"tagi_cy.studies.{module}.MOST_EVALUATIONS", 2**21)
+    inputs, sizes = tg.Inputs([stats.norm()] * 3), []
+    own, whole = np.expm1(SPREADS**2), np.expm1(SPREADS @ SPREADS)
+    with pytest.warns(tg.ReliabilityWarning, match="would not reach"):
+        indices = tg.sobol(lognormal_product(sizes), inputs, seed=seed)
+    with pytest.warns(tg.ReliabilityWarning, match="would not reach"):
+        effects = tg.shapley(lognormal_product(sizes), inputs, seed=seed)
+    assert sum(sizes) < 2**20  # of 2²³
+    for (low, high), truth in (
+        (indices.first_interval, own),
+        (indices.total_interval, own * (whole + 1) / (own + 1)),
+        (effects.interval, own * (1 + (own.sum() - own) / 2) + own.prod() / 3),
+    ):
+        assert np.all((low <= truth / whole) & (truth / whole <= high))
+
+
+def test_a_heavy_tail_leaves_the_other_outputs_their_tolerance():
+    inputs, sizes = tg.Inputs([stats.norm()] * 3), []
+    heavy = lognormal_product(sizes)
+    with pytest.warns(tg.ReliabilityWarning, match="for 1 of the outputs, and .* for heavy"):
+        result = tg.propagate(lambda x: {"heavy": heavy(x), "plain": x[:, 0] * x[:, 1]}, inputs)
+    assert sum(sizes) < 2**21  # of 2²³
+    true_std = np.sqrt(np.exp(SPREADS @ SPREADS) * np.expm1(SPREADS @ SPREADS))
+    assert abs(result.std[0] - true_std) < result.error * result.std[0] < true_std
+    assert result.std[1] == pytest.approx(1, abs=1e-3)
+
+
+def test_a_slow_error_is_not_pursued_far_below_the_models_own(monkeypatch):
+    monkeypatch.setattr("tagi_cy.studies._sobol.MOST_EVALUATIONS", 2**18)
+    net, inputs = dense([4, 20, 20, 1]), tg.Inputs([stats.uniform(-2, 4)] * 4)
+    assert tg.sobol(net.predict_mean, inputs, tolerance=1e-4).error <= 1e-4
+    with pytest.warns(tg.ReliabilityWarning, match="model's own interval"):
+        result = tg.sobol(net, inputs, tolerance=1e-4)
+    assert result.error < np.max(np.ptp(result.total_interval, axis=0)) / 8

@@ -27,8 +27,8 @@ cdef struct Batch:
 ctypedef bint (*Integrand)(void* context, const Batch* batch) noexcept nogil
 
 cdef struct Tally:
-    Py_ssize_t n
-    double error
+    Py_ssize_t n, least  # points, now and at first
+    double pursued       # the worst error among the outputs that are in reach of the tolerance
     double weights[REPLICATES]
     double weight       # of all
     Matrix points       # (1, X), their sum

@@ -7,6 +7,8 @@ from tagi_cy._utils.types import Array
 
 replicates: int
 principal: int
+patience: int
+margin: float
 
 def integrate(
     table: object,

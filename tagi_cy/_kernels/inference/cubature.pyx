@@ -9,7 +9,7 @@ S_y + β (Σ_c − S_c) β. What uncertain parameters add is a second term of th
 cimport cython
 cimport numpy as cnp
 from cpython.pycapsule cimport PyCapsule_GetPointer
-from libc.math cimport exp, fabs, hypot, isfinite, sqrt
+from libc.math cimport exp, fabs, hypot, isfinite, log, pow, sqrt
 from libc.string cimport memset
 
 import numpy as np
@@ -38,10 +38,14 @@ cdef enum Summary:
     BETA
     VARIANCE  # the term's part of the output's
     OWN       # a sum over the points
+    FIRST_ERROR
     SUMMARIES
 
 cdef enum:
     UNMOVED = 4096  # points that must all give one value before it is taken as constant
+    # A term takes one in this many of its most points before it gives up on an output. At the rate
+    # of random points, its error is then four times what they all would leave.
+    PATIENCE = 16
 
 # The 98% point for the replicates' mean. That leaves 95% after taking the worse of the mean and the
 # std, and stopping at the first estimate that is low enough.
@@ -49,7 +53,11 @@ cdef double STUDENT = 2.6
 cdef double STRETCH = 1.4        # of the first principal coordinate
 cdef double PARAMETER_COST = 10  # of a point of that term, in those of the other
 
-replicates, principal = REPLICATES, PRINCIPAL
+# A projected error is out of reach beyond this many tolerances. The margin is for a scatter that is
+# high by chance, and for a rate that is still rising.
+cdef double MARGIN = 2
+
+replicates, principal, patience, margin = REPLICATES, PRINCIPAL, PATIENCE, MARGIN
 
 
 cdef Matrix take_matrix(Arena* arena, Py_ssize_t rows, Py_ssize_t columns) noexcept:
@@ -222,26 +230,44 @@ cdef double error_of(const Tally* tally, Py_ssize_t j, double std) noexcept nogi
     return STUDENT * sqrt(max(of_mean, of_std) / (REPLICATES * (REPLICATES - 1)))
 
 
+cdef bint in_reach(const Cubature* c, Tally* tally, Py_ssize_t j, double error) noexcept nogil:
+    """Whether the most points may bring that output's error within the tolerance. It is projected
+    at the rate that it has shown, which in the end is at least the one half of random points."""
+    cdef double* first = row(tally.summary, FIRST_ERROR) + j
+    cdef double rate = 0.5
+    if tally.n == tally.least:
+        first[0] = error
+    elif first[0] > error > 0:
+        rate = max(rate, log(first[0] / error) / log(<double>tally.n / tally.least))
+    return (
+        PATIENCE * tally.n < c.most
+        or error * pow(<double>tally.n / c.most, rate) <= MARGIN * c.tolerance
+    )
+
+
 cdef double measure(Cubature* c) noexcept nogil:
-    """Sets each term's error, and returns that of both."""
+    """Sets what each term still pursues, and returns the error of both, over all the outputs."""
     cdef Tally* inputs = &c.tallies[0]
     cdef Tally* parameters = &c.tallies[1]
     cdef Py_ssize_t j, term
     cdef double var, std, error
-    inputs.error = parameters.error = 0
+    cdef double worst[2]
+    worst[0] = worst[1] = inputs.pursued = parameters.pursued = 0
     for j in range(c.n_outputs):
         var = row(inputs.summary, VARIANCE)[j] if inputs.n else row(c.cov, j)[j]
         # Rounding leaves a scatter that no number of points would remove.
         std = 1e-9 * fabs(row(c.mean, 0)[j]) + 1e-150
         if 0 < inputs.n < UNMOVED and var <= std * std < row(c.cov, j)[j]:
-            inputs.error = 1
+            worst[0] = inputs.pursued = 1
         std += sqrt(max(var + row(parameters.summary, VARIANCE)[j], 0.0))
         for term in range(2):
             error = error_of(&c.tallies[term], j, std) if c.tallies[term].n else 0
             if not isfinite(error + std):
                 return error + std
-            c.tallies[term].error = max(c.tallies[term].error, error)
-    return hypot(inputs.error, parameters.error)
+            worst[term] = max(worst[term], error)
+            if in_reach(c, &c.tallies[term], j, error):
+                c.tallies[term].pursued = max(c.tallies[term].pursued, error)
+    return hypot(worst[0], worst[1])
 
 
 cdef Py_ssize_t square_root(
@@ -316,6 +342,7 @@ cdef bint grow(
     cdef int k
     if tally.n == 0:
         clear(tally.summary, SUMMARIES)
+        tally.least = n
         if n == 0:
             return True
         memset(tally.weights, 0, sizeof(tally.weights))
@@ -346,24 +373,28 @@ cdef double refine(
     Cubature* c, Integrand integrand, void* context, Py_ssize_t inputs, Py_ssize_t parameters
 ) noexcept nogil:
     """From that many points of each term on. Without points of the INPUTS, the control is the
-    function. Returns the error, which is negative if the integrand gave up."""
+    function. Returns the error, which is negative if the integrand gave up. No points are spent on
+    an output that is out of reach, such as a rare event, but its error still counts."""
     cdef Tally* tallies = c.tallies
     cdef Term term
     cdef Py_ssize_t n
-    cdef double error
+    cdef double error, pursued
     tallies[0].n = tallies[1].n = 0
     if not (grow(c, INPUTS, inputs, integrand, context)
             and grow(c, PARAMETERS, parameters, integrand, context)):
         return -1
     error = measure(c)
-    while error > c.tolerance and isfinite(error):
+    while isfinite(error):
+        pursued = hypot(tallies[0].pursued, tallies[1].pursued)
+        if pursued <= c.tolerance:
+            break
         term = INPUTS if (
-            tallies[0].error ** 2 / max(tallies[0].n, 1)
-            > tallies[1].error ** 2 / max(PARAMETER_COST * tallies[1].n, 1)
+            tallies[0].pursued ** 2 / max(tallies[0].n, 1)
+            > tallies[1].pursued ** 2 / max(PARAMETER_COST * tallies[1].n, 1)
         ) else PARAMETERS
         if tallies[<int>term].n == c.most:
             break
-        n = next_count(tallies[<int>term].n, error / c.tolerance)
+        n = next_count(tallies[<int>term].n, pursued / c.tolerance)
         if not grow(c, term, n, integrand, context):
             return -1
         error = measure(c)
