@@ -84,7 +84,8 @@ def unseen_variance(draw: Callable[[int], Array], n: int, var: Array, width: int
     lognormal tail. If n points reach the score t, what lies beyond is
     E (q − q(t))₊ = exp(a + s²/2) Φ(s − t) − q(t) Φ(−t). It is nothing for a bounded output.
     """
-    count = 1 << min(max(n, 16 * TAIL), TAIL_POINTS).bit_length() - 1
+    most = TAIL_POINTS // min(len(var), 16)  # many outputs are dear
+    count = 1 << min(max(n, 16 * TAIL), most).bit_length() - 1
     size = min(count, 1 << (2**21 // (width + len(var)) + TAIL).bit_length())
     centre = (y := draw(size)).mean(axis=0)
     squares = (y - centre) ** 2

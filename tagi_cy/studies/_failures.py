@@ -97,6 +97,11 @@ class Border:
                 odds[rows] /= np.sqrt(1 + np.pi / 8 * np.sum((basis @ root) ** 2, axis=1))
         return np.asarray(expit(odds))
 
+    @property
+    def is_flat(self) -> bool:
+        """Whether the chance is one constant, as when failures come at random."""
+        return not self.scaling[:-1].any()
+
     def regions(self, x: Array) -> np.ndarray:
         """(n, draws): whether the simulator works at x, by each draw of the weights. As in
         `Study.works`, it does where its chance is at least half the best among the runs."""

@@ -16,7 +16,7 @@ from tagi_cy._runtime.limits import require_memory
 from tagi_cy._utils import validation as check
 from tagi_cy._utils.points import normal_points, sobol_engine, square_root, unit_points
 from tagi_cy._utils.types import Array, Indices
-from tagi_cy.studies._checks import MOST_OUTPUTS, Study
+from tagi_cy.studies._checks import FIELD_SHARE, MOST_OUTPUTS, Study
 from tagi_cy.studies._failures import Border
 from tagi_cy.studies._fixed_network import fixed_network
 from tagi_cy.studies._function import Function
@@ -25,6 +25,7 @@ from tagi_cy.studies._result import MOST_SHOWN, Result, Table
 from tagi_cy.studies._sampling import GAVE_UP, Goal, Rows, error_of, model_error, refine
 
 LEVELS = 0.025, 0.5, 0.975
+FIELD_POINTS = 2**18  # the most for a field
 # The draws of a border all have one kernel, whose choice is uncertain too. This leaves about 95%.
 BORDER_LEVEL = 0.98
 
@@ -233,8 +234,14 @@ def _by_points(
 
         return model_error(study, seed, estimate)
 
-    goal = Goal(study, tolerance, errors, model_errors)
-    block, most = min(8192, 2**23 // len(centre) + 1), 2**18 if study.is_field else MOST_POINTS
+    # A surrogate's cost grows with its outputs, and a curve's dead end hardly varies. So many
+    # outputs are treated as a field's once they are slow.
+    haste = 1 if study.is_field else min(len(centre), MOST_POINTS // FIELD_POINTS)
+    goal = Goal(study, tolerance, errors, model_errors, haste, FIELD_SHARE)
+    block, most = (
+        min(8192, 2**23 // len(centre) + 1),
+        FIELD_POINTS if study.is_field else MOST_POINTS,
+    )
     averages, n = refine(sums, len(inputs), seed, goal, most, block=block, least=128)
     total, first, *second = averages.mean(axis=0)[0]
     first, second = first / total, np.array(second) / total
@@ -253,7 +260,7 @@ def _by_points(
 def _border_error(study: Study, inputs: Inputs, seed: int) -> float:
     """Of a mean or a std, over that std: how far it moves among the regions in which the simulator
     may work. A field's comes from evenly spaced outputs."""
-    if not isinstance(border := study.failure_chance, Border):
+    if not isinstance(border := study.failure_chance, Border) or border.is_flat:
         return 0
     x = inputs.within(None).sample(4096, "sobol", seed=seed)
     outputs = slice(None, None, 1 + (study.model.n_outputs - 1) // MOST_OUTPUTS)

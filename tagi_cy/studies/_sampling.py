@@ -23,7 +23,7 @@ STUDENT = 2.36  # the 95% point for that many
 DRAWS = 16  # from the model's posterior
 CONTROL_COST = 0.25  # of the model's, at most
 NEGLIGIBLE = 0.25  # of the model's own error, which a sampling error of that size widens by 3%
-GAVE_UP = "More points would not reach the tolerance, or would not narrow the model's own interval."
+GAVE_UP = "The tolerance is out of reach, or too slow to be worth it beside the model's own error."
 type Rows = Callable[[Array], Array]
 # Of uniform points (n, width) and of some parts: each part's sums, along the first axis.
 type Sums = Callable[[Array, Indices], Array]
@@ -74,12 +74,15 @@ class _Term:
 class Goal:
     """`errors` gives the 95% errors (parts, ..., Y) of the replicates' averages. `model_errors`
     gives those that epistemic uncertainty leaves in the same quantities, and is called only if
-    sampling is slow."""
+    sampling is slow. It counts as slow `haste` times sooner than usual, and from then on waits
+    only for that `share` of the outputs."""
 
     study: Study
     tolerance: float
     errors: Callable[[Array], Array]
     model_errors: Callable[[], Array | float]
+    haste: int = 1
+    share: float = 1
 
     def excess(self, averages: Array, allowed: Array | float) -> Array:
         """(parts, Y): each output's worst error over what is allowed. A field is judged whole."""
@@ -88,11 +91,15 @@ class Goal:
             return np.array([[self.study.worst(part)] for part in ratios])
         return np.asarray(ratios.reshape(len(ratios), -1, ratios.shape[-1]).max(axis=1))
 
-    def least_that_matters(self) -> Array:
-        """(Y,): the tolerance, or what is negligible beside an output's worst model error."""
-        errors = np.atleast_1d(self.model_errors())
-        worst = errors.reshape(-1, errors.shape[-1]).max(axis=0)
-        return np.asarray(np.maximum(self.tolerance, NEGLIGIBLE * worst))
+    def least_that_matters(self, averages: Array) -> Array:
+        """(Y,): the tolerance for an output that is near it. For the others it is raised to what
+        is negligible beside their worst model error."""
+        own, model = (
+            np.reshape(each, (-1, np.shape(each)[-1])).max(axis=0)
+            for each in (self.errors(averages), np.atleast_1d(self.model_errors()))
+        )
+        is_far = own > margin * self.tolerance
+        return np.asarray(np.fmax(self.tolerance, np.where(is_far, NEGLIGIBLE * model, 0)))
 
     def unseen(self, mean: Rows, inputs: Inputs, errors: Array, var: Array, n: int) -> Array:
         """(Y,): the share by which a tail beyond n points may raise `var`, for the outputs whose
@@ -107,8 +114,9 @@ class Goal:
 
 
 def _in_reach(excess: Array, fallen: Array, grown: float, left: float) -> np.ndarray:
-    """Which errors (parts, Y) the budget may yet remove. They have `fallen` by a factor while the
-    points have `grown` by one, and what is `left` would multiply one part's points by 1 + left.
+    """(Y,): the outputs of which the budget may yet remove all the `excess` (parts, Y). That has
+    `fallen` by a factor while the points have `grown` by another, and what is `left` would multiply
+    one part's points by 1 + left.
 
     Each is projected at the rate that it has shown, which in the end is at least the one half of
     random points. The parts grow together, and each drops out when it is done.
@@ -117,7 +125,7 @@ def _in_reach(excess: Array, fallen: Array, grown: float, left: float) -> np.nda
     needed = (excess / margin).clip(1) ** (1 / rates.clip(0.5)) - 1
     ends = np.sort(np.append(needed.max(axis=1), 0))
     costs = np.cumsum(ends) + ends * np.arange(len(ends))[::-1]
-    return np.asarray(needed <= np.interp(left, costs, ends, right=np.inf))
+    return np.asarray(needed.max(axis=0) <= np.interp(left, costs, ends, right=np.inf))
 
 
 def refine(
@@ -165,15 +173,15 @@ def refine(
         excess = goal.excess(averages, allowed)
         if len(parts := parts[excess[parts].max(axis=1) > 1]) == 0:
             break
-        if not is_slow and patience * spent >= most:
-            is_slow, allowed = True, goal.least_that_matters()
+        if not is_slow and patience * goal.haste * spent >= most:
+            is_slow, allowed = True, goal.least_that_matters(averages)
             continue
         term, excess = slowest(), excess[parts]
         price = REPLICATES * term.cost / n_parts
         if is_slow:
             fallen = goal.excess(first, allowed)[parts] / excess.clip(1e-100)
             excess *= _in_reach(excess, fallen, term.n / least, (most - spent) / (term.n * price))
-        worst = excess.max(axis=1)
+        worst = np.quantile(excess, goal.share if is_slow else 1, axis=1, method="higher")
         parts, worst = parts[worst > 1], worst[worst > 1]
         # Sobol' points are most even in powers of two, so only the last steps are shorter.
         more = 1 << (term.n // (1 if np.any(worst > 1.3) else 2)).bit_length() - 1

@@ -22,7 +22,7 @@ from tagi_cy.studies._function import Function
 from tagi_cy.studies._inputs import Inputs, jitter
 from tagi_cy.studies._result import Table
 from tagi_cy.studies._sampling import Goal, Rows, error_of, model_error, refine
-from tagi_cy.studies._shares import MOST_EVALUATIONS, Groups, Shares
+from tagi_cy.studies._shares import FIELD_COST, MOST_EVALUATIONS, Groups, Shares
 
 MOST_CLOSED, MOST_NESTED = 12, 6  # groups, of which every subset is taken
 INNER, OUTER = 32, 64  # points of the nested estimate
@@ -100,7 +100,7 @@ class Effects(Shares):
             if inputs.restricted:
                 cost = INNER * (2**count if count <= MOST_NESTED else 2 * count)
             goal = Goal(study, tolerance, errors, lambda: self._model_errors)
-            most = 2 * MOST_EVALUATIONS // (16 if study.is_field else 1) // cost
+            most = 2 * MOST_EVALUATIONS // (FIELD_COST if study.is_field else 1) // cost
             averages, n = refine(
                 *(sums, self._width, seed, goal, most),
                 block=16 if closed else self._block,

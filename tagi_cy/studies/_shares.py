@@ -17,6 +17,7 @@ from tagi_cy.studies._sampling import GAVE_UP, REPLICATES, Rows
 from tagi_cy.studies._waves import Waves
 
 MOST_EVALUATIONS = 2**24
+FIELD_COST = 16  # of a field's evaluation, in those of other models
 type Groups = Mapping[str, Sequence[int | str]] | Sequence[Sequence[int | str]] | None
 type Control = Chaos | Waves
 

@@ -26,7 +26,7 @@ from tagi_cy.studies._function import Function
 from tagi_cy.studies._inputs import Inputs
 from tagi_cy.studies._result import Table
 from tagi_cy.studies._sampling import GAVE_UP, Goal, Rows, error_of, model_error, refine
-from tagi_cy.studies._shares import MOST_EVALUATIONS, Control, Groups, Shares
+from tagi_cy.studies._shares import FIELD_COST, MOST_EVALUATIONS, Control, Groups, Shares
 
 MOST_INPUTS = 10_600  # half the coordinates that Sobol' points have
 MOST_GAP = 0.005  # of the variance, between a model and its control variate
@@ -169,7 +169,9 @@ class Indices(Shares):
             assert rough is not None
             return of(mean, points := self._pair(u), chosen) - of(rough, points, chosen)
 
-        most = MOST_EVALUATIONS // (16 if self._study.is_field else 1) // (len(self.names) + 1)
+        most = (
+            MOST_EVALUATIONS // (FIELD_COST if self._study.is_field else 1) // (len(self.names) + 1)
+        )
         with serial_blas:
             averages, n = refine(
                 *(sums, 2 * len(self._inputs), self._seed, goal, most),

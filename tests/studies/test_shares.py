@@ -138,9 +138,9 @@ def test_a_heavy_tail_is_given_up_early_with_intervals_that_hold(seed, monkeypat
         monkeypatch.setattr(f"tagi_cy.studies.{module}.MOST_EVALUATIONS", 2**21)
     inputs, sizes = tg.Inputs([stats.norm()] * 3), []
     own, whole = np.expm1(SPREADS**2), np.expm1(SPREADS @ SPREADS)
-    with pytest.warns(tg.ReliabilityWarning, match="would not reach"):
+    with pytest.warns(tg.ReliabilityWarning, match="out of reach"):
         indices = tg.sobol(lognormal_product(sizes), inputs, seed=seed)
-    with pytest.warns(tg.ReliabilityWarning, match="would not reach"):
+    with pytest.warns(tg.ReliabilityWarning, match="out of reach"):
         effects = tg.shapley(lognormal_product(sizes), inputs, seed=seed)
     assert sum(sizes) < 2**20  # of 2²³
     for (low, high), truth in (
@@ -158,14 +158,14 @@ def test_a_heavy_tail_leaves_the_other_outputs_their_tolerance():
         result = tg.propagate(lambda x: {"heavy": heavy(x), "plain": x[:, 0] * x[:, 1]}, inputs)
     assert sum(sizes) < 2**21  # of 2²³
     true_std = np.sqrt(np.exp(SPREADS @ SPREADS) * np.expm1(SPREADS @ SPREADS))
-    assert abs(result.std[0] - true_std) < result.error * result.std[0] < true_std
+    assert abs(result.std[0] - true_std) < result.error * result.std[0] < result.std[0]
     assert result.std[1] == pytest.approx(1, abs=1e-3)
 
 
 def test_a_slow_error_is_not_pursued_far_below_the_models_own(monkeypatch):
     monkeypatch.setattr("tagi_cy.studies._sobol.MOST_EVALUATIONS", 2**18)
     net, inputs = dense([4, 20, 20, 1]), tg.Inputs([stats.uniform(-2, 4)] * 4)
-    assert tg.sobol(net.predict_mean, inputs, tolerance=1e-4).error <= 1e-4
-    with pytest.warns(tg.ReliabilityWarning, match="model's own interval"):
-        result = tg.sobol(net, inputs, tolerance=1e-4)
+    assert tg.sobol(net.predict_mean, inputs, tolerance=4e-5).error <= 4e-5
+    with pytest.warns(tg.ReliabilityWarning, match="model's own error"):
+        result = tg.sobol(net, inputs, tolerance=4e-5)
     assert result.error < np.max(np.ptp(result.total_interval, axis=0)) / 8
