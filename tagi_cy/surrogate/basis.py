@@ -98,32 +98,41 @@ class Projection:
         return cls(sampled, check.shaped(state["components"], "components", shape), anchors)
 
 
-def smoother(own: Array, others: Array, error: Array) -> Array:
+def smoother(own: Array, others: Array, error: Array, weights: Array | None = None) -> Array:
     """(R + 1, rows): times the rows' outputs, the loadings of the coordinates and then of one.
 
     It is the regression on coordinates that will be predicted with the mean squared `error`, which
     makes it a ridge regression. `others` are further rows, centred and weighed, that share only
-    the slopes.
+    the slopes. `weights` are the own rows' precisions.
     """
-    centre = own.mean(axis=0)
-    design = np.vstack([own - centre, others])
+    weights = np.ones(len(own)) if weights is None else weights / weights.mean()
+    centre, roots = weights @ own / len(own), np.sqrt(np.append(weights, np.ones(len(others))))
+    design = np.vstack([own - centre, others]) * roots[:, None]
     gram = design.T @ design
     count = (
-        len(own) * np.trace(gram) / (np.sum((own - centre) ** 2) + 1e-300)
+        len(own) * np.trace(gram) / (np.sum(design[: len(own)] ** 2) + 1e-300)
         if len(others)
         else len(own)
     )
     ridge = min(count, len(design)) * error + TINY * np.diag(gram) + 1e-300
-    slopes = np.linalg.solve(gram + np.diag(ridge), design.T)
-    return np.vstack([slopes, (np.arange(len(design)) < len(own)) / len(own) - centre @ slopes])
+    slopes = np.linalg.solve(gram + np.diag(ridge), design.T * roots)
+    return np.vstack([slopes, np.pad(weights, (0, len(others))) / len(own) - centre @ slopes])
 
 
-def blind_smoother(own: Array, others: Array, error: Array, folds: Folds, *inputs: Array) -> Array:
+def blind_smoother(
+    own: Array,
+    others: Array,
+    error: Array,
+    folds: Folds,
+    *inputs: Array,
+    weights: Array | None = None,
+) -> Array:
     """(inputs, own, rows): times the rows' outputs, those that follow from each set of coordinates,
     by loadings from the other folds."""
     n, result = len(own) + len(others), np.zeros((len(inputs), len(own), len(own) + len(others)))
     for fold in folds:
-        matrix = smoother(own[all_but(fold, len(own))], others, error)
+        rest = all_but(fold, len(own))
+        matrix = smoother(own[rest], others, error, None if weights is None else weights[rest])
         for each, given in zip(result, inputs, strict=True):
             each[np.ix_(fold, all_but(fold, n))] = given[fold] @ matrix[:-1] + matrix[-1]
     return result
@@ -144,8 +153,14 @@ def signal_projector(coordinates: Array, z: Array) -> tuple[Array, int]:
     count = min(len(z), z.shape[1] + 1) - span.shape[1]
     if count < 4:
         return np.eye(len(z)), 0
-    axes, sizes, _ = np.linalg.svd(z - span @ (span.T @ z), full_matrices=False)
-    span = np.hstack([span, axes[:, sizes > 2.86 * np.median(sizes[:count]) + 1e-9]])
+    # The threshold is for noise of one level, so the outputs are scaled to that. It falls from 2.86
+    # medians as the table narrows.
+    left = z - span @ (span.T @ z)
+    left /= np.sqrt(np.mean(left**2, axis=0) + TINY)
+    shape = count / max(len(z) - span.shape[1], z.shape[1])
+    medians = np.polyval([0.56, -0.95, 1.82, 1.43], shape)
+    axes, sizes, _ = np.linalg.svd(left, full_matrices=False)
+    span = np.hstack([span, axes[:, sizes > medians * np.median(sizes[:count]) + 1e-2]])
     return span @ span.T, len(z) - span.shape[1]
 
 

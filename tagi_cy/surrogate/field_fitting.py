@@ -129,10 +129,21 @@ class _Level:
     def _coordinates(self, table: Table) -> Array:
         return self.projection.table(replace(table, gradients=None), self.transform).y
 
+    def _known_noise(self, outputs: Indices) -> Array | None:
+        own = self.own.outputs(outputs)
+        if own.noise_std is None:
+            return None
+        return self.transform.outputs(outputs).noise(own.y, own.noise_std)
+
     def regress(self, folds: list[Indices]) -> None:
         sampled = some_of(np.arange(self.own.y.shape[1]), SAMPLED)
         true, z, n = self._coordinates(self.own), self.latent(sampled), len(self.own.x)
-        error = np.mean((self.predicted - true) ** 2, axis=0)
+        precision = None
+        if (noise := self._known_noise(sampled)) is not None:
+            # The share of the signal that the coordinates fail to predict counts as noise too.
+            share = np.median(self.var, axis=0).sum() / (true.var(axis=0).sum() + 1e-300)
+            precision = 1 / (noise.mean(axis=1) + share * z[:n].var(axis=0).mean() + TINY**2)
+        error = np.average((self.predicted - true) ** 2, axis=0, weights=precision)
         others = [true[:0]]
         weights = [np.ones(n)]
         for part in map(self._coordinates, self.borrowed):
@@ -144,11 +155,13 @@ class _Level:
         for share in BORROWED[: len(BORROWED) if self.borrowed else 1]:
             scales = np.concatenate(weights) * np.where(np.arange(len(z)) < n, 1, share**0.5)
             rest = np.vstack(others) * scales[n:, None]
-            blind = blind_smoother(true, rest, error, folds, self.predicted, true) * scales
-            options.append(
-                (np.sum((blind[0] @ z - z[:n]) ** 2), blind, smoother(true, rest, error) * scales)
-            )
+            given = true, rest, error
+            blind = blind_smoother(*given, folds, self.predicted, true, weights=precision) * scales
+            final = smoother(*given, precision) * scales
+            options.append((np.sum((blind[0] @ z - z[:n]) ** 2), blind, final))
         _, (self.blind, self.projected), self.final = min(options, key=lambda option: option[0])
+        # (own,): how much of each run's noise variance stays in the loadings, at a typical point.
+        self.leverage = np.mean((true @ self.final[:-1, :n] + self.final[-1, :n]) ** 2, axis=0)
         self.signal, self.n_dropped = signal_projector(true, z[:n])
         self.runs = leading_runs(self._residuals(sampled)[-1])
 
@@ -179,8 +192,11 @@ class _Level:
             others = slice(1 - half, None, 2) if len(var) >= LEAST_RUNS else slice(None)
             var[half::2] *= _factors(squares[others])
         var += white
-        if own.noise_std is not None:
-            white = transform.noise(own.y, own.noise_std).mean(axis=0)
+        # The signal has the same noise as the loadings, so no residual from it shows that.
+        inherited = self.leverage.sum() * white
+        if (noise := self._known_noise(outputs)) is not None:
+            inherited, white = self.leverage @ noise * (white > 0), noise.mean(axis=0)
+        truncation = truncation + inherited / (factor + 1e-300)
         fields = {"loadings": loadings[:-1], "offset": loadings[-1], "factor": factor}
         fields |= {"truncation": truncation, "white": white}
         fields["modes"] = unit_columns(self.runs @ unit_columns(scores) + 1e-50)

@@ -140,9 +140,13 @@ class Predictor(ABC):
         return self.modes, 1 - self.independent_noise(noise) / (var + noise + 1e-300)
 
     def predict(self, x: Any, columns: Columns, n_threads: int | None) -> Prediction:
-        mean, var, noise, *latent = moments = self.over_rows(self.moments, x, columns, n_threads)
+        def with_shares(rows: Array) -> tuple[Array, ...]:
+            moments = self.moments(rows)
+            return moments if self.modes is None else (*moments, self._shared(moments)[1])
+
+        mean, var, noise, *latent = self.over_rows(with_shares, x, columns, n_threads)
+        shared = None if self.modes is None else (self.modes, latent.pop())
         outcomes = functools.partial(_outcomes, self.transform, latent) if latent else None
-        shared = None if self.modes is None else self._shared(moments)
         return Prediction(mean, var, noise, outcomes=outcomes, shared=shared)
 
     def variance_by_fidelity(self, x: Array) -> tuple[Array]:

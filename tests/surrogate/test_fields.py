@@ -1,6 +1,7 @@
 """Many outputs that follow from a few coordinates."""
 
 import pickle
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -179,3 +180,26 @@ def test_one_more_unrelated_output_makes_no_cliff(monkeypatch):
         for own in (directions[:, :48], directions)
     ]
     assert max(errors) < min(1.5 * min(errors), 0.1)
+
+
+@pytest.mark.parametrize(
+    "noise", ["learned", *(pytest.param(k, marks=pytest.mark.slow) for k in ("known", "by row"))]
+)
+def test_a_noisy_fields_intervals_hold_its_noise_free_values(noise):
+    x, rng = np.asarray(INPUTS.sample(60)), np.random.default_rng(0)
+    std = np.resize([0.4, 0.001], (60, 1)) if noise == "by row" else 0.3
+    y = bump(x) + std * rng.normal(size=(60, len(NODES)))
+    p = quick(x, y, None if noise == "learned" else std, members=1).predict(NEW)
+    errors = p.mean - bump(NEW)
+    assert np.mean(errors**2 < 1.96**2 * p.epistemic_var) > 0.92
+    assert np.sqrt(np.mean(errors**2)) < (0.04 if noise == "by row" else 0.09)
+
+
+@pytest.mark.slow
+def test_a_prediction_needs_little_memory_beyond_its_results():
+    model, x = quick(X, bump(X), members=1), np.tile(np.asarray(NEW), (100, 1))
+    tracemalloc.start()
+    _results = model.predict(x)
+    kept, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak - kept < 50e6
