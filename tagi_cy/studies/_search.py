@@ -150,7 +150,8 @@ class Search:
             method="SLSQP" if limits else "L-BFGS-B",
             bounds=[(0, 1)] * width + [(None, None)] * extra,
             constraints=limits,
-            tol=1e-10,
+            # Asked for more, SLSQP spends its line searches on a surrogate's rounding.
+            tol=INSIDE if limits else 1e-10,
             options={"maxiter": iterations},
         )
         return best._replace(converged=result.nit < iterations)
