@@ -40,8 +40,13 @@ def read_covariance(
     cov: Any, n: int, width: int, names: Names = None, n_threads: int | None = 1
 ) -> Array:
     """Symmetric, positive semi-definite matrices of the shape (n or 1, X, X)."""
-    if names and hasattr(cov, "columns") and list(cov.index) == list(cov.columns):
-        cov = check.by_name(check.by_name(cov, "cov", names).T, "cov", names).T
+    if names and hasattr(cov, "columns") and any(isinstance(c, str) for c in cov.columns):
+        # Rows are in the order of the columns, unless they have those labels too.
+        columns, labels = list(cov.columns), list(getattr(cov, "index", ()))
+        check.require_columns(columns, names, "cov")
+        if len(cov) == len(columns):
+            rows = labels if set(labels) == set(columns) else columns
+            cov = np.asarray(cov)[np.ix_(*([*map(each.index, names)] for each in (rows, columns)))]
     given = check.as_floats(cov, "cov")
     if given.shape not in ((width, width), (n, width, width), (1, width, width)):
         raise ValueError(

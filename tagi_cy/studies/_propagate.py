@@ -43,8 +43,8 @@ class Propagation(Result):
         How the mean and the input part were found.
     error : float
         A 95% bound on the error of the mean and of the input part's std, over that std. It counts
-        the computation, and the doubt about where the simulator fails. Of a field, it holds for
-        nine outputs in ten. It is NaN for layer-wise moments.
+        the computation, and the uncertainty about where the simulator fails. Of a field, it holds
+        for nine outputs in ten. It is NaN for layer-wise moments.
     notes : list of str
         Reasons not to take the result at face value.
     """

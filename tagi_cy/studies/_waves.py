@@ -28,6 +28,7 @@ class Waves:
         cells = inputs.from_unit(np.tile((np.arange(CELLS)[:, None] + 0.5) / CELLS, len(inputs)))
         cells -= cells.mean(axis=0)
         self.cells = (cells / (cells.std(axis=0) + 1e-300)).astype(np.float32)
+        y = y * (np.ptp(y, axis=0) > 0)  # a constant's std is rounding, which is no scale
         x, held, scale = self.points(u), len(u) // 8, y.std(axis=0) + 1e-300
         self.network = Ensemble(
             [Linear(len(inputs), UNITS), Sine(), Linear(UNITS, y.shape[1])],

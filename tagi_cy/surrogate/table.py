@@ -85,7 +85,9 @@ class Table:
 
 def _read_gradients(given: Any, runs: Runs) -> Array:
     (n, n_inputs), n_outputs, columns = runs.x.shape, runs.y.shape[1], runs.columns
-    if hasattr(given, "columns") and set(given.columns) <= set(columns.input_names or ()):
+    if hasattr(given, "columns") and set(given.columns) & set(columns.input_names or ()):
+        for name in [name for name in given.columns if name not in (columns.input_names or ())][:1]:
+            raise ValueError(f"gradients has the column {name!r}, which is not an input.")
         frame, given = given, np.full((len(given), n_inputs), np.nan)
         for name in frame.columns:
             given[:, (columns.input_names or ()).index(name)] = check.as_doubles(frame[name], name)
@@ -112,8 +114,11 @@ def _read_fidelity(given: Any, runs: Runs) -> Indices:
             f"fidelity must be one number or have the shape ({n},), not {array.shape}."
         )
     levels = runs.used(np.broadcast_to(array.ravel(), n))
-    for value in levels[~((abs(levels) < 2**53) & (levels == np.round(levels)))][:1]:
-        raise ValueError(f"fidelity must hold whole numbers, higher for better runs, not {value}.")
+    for row in np.flatnonzero(~((abs(levels) < 2**53) & (levels == np.round(levels))))[:1]:
+        raise ValueError(
+            f"fidelity must hold whole numbers, higher for better runs, not {levels[row]} at row "
+            f"{row if runs.rows is None else runs.rows[row]}."
+        )
     return levels.astype(np.int64)
 
 

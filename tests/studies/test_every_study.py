@@ -317,3 +317,20 @@ def test_a_campaign_makes_the_same_runs_in_any_units(tmp_path):
         return (found.x[:, :2] - [0, shift]) / [1, size]
 
     assert_close(chosen(1e-9, 1e-7), chosen(1, 0), 1e-3)
+
+
+@pytest.mark.parametrize("shares", [tg.sobol, pytest.param(tg.shapley, marks=pytest.mark.slow)])
+def test_a_constant_output_does_not_upset_the_network_of_sines(shares):
+    def function(x):
+        return np.column_stack([np.sin(3 * x.sum(axis=1)), np.full(len(x), 0.1)])
+
+    found = shares(function, tg.Inputs([stats.uniform()] * 8), tolerance=0.03)
+    values = found.total if shares is tg.sobol else found.effects
+    assert np.ptp(values[0]) < 0.06 < values[0].min() and not values[1].any()
+
+
+@pytest.mark.parametrize("index", [None, ["c", "a", "b"]])
+def test_a_covariance_is_matched_by_its_columns_whatever_its_index(index):
+    cov = pd.DataFrame([[3.0, 0.5, 0], [0.5, 1, 0], [0, 0, 2]], index, ["c", "a", "b"])
+    x = tg.Inputs.gaussian([0, 0, 0], cov, names=["a", "b", "c"]).sample(4096, "sobol")
+    assert_close(np.cov(np.asarray(x).T), [[1, 0, 0.5], [0, 2, 0], [0.5, 0, 3]], 0.02)

@@ -97,3 +97,11 @@ def test_mistakes_are_named():
         scores(np.inf * abs(G))
     with pytest.raises(ValueError, match="gradients need"):
         tg.Surrogate("last_layer").fit(X, Y, gradients=G)
+
+
+def test_a_misspelt_column_of_gradients_is_refused():
+    x = pd.DataFrame(np.random.default_rng(0).random((6, 2)), columns=["span", "load"])
+    with pytest.raises(ValueError, match="'laod', which is not an input"):
+        tg.Surrogate().fit(
+            x, x["span"], gradients=x[["load", "span"]].rename(columns={"load": "laod"})
+        )
