@@ -9,6 +9,7 @@ lazy from scipy import optimize
 
 from tagi_cy._core.model import Model
 from tagi_cy._utils import validation as check
+from tagi_cy._utils.points import normal_points, sobol_engine
 from tagi_cy._utils.types import Array
 from tagi_cy.studies._checks import Study, position
 from tagi_cy.studies._function import Function
@@ -16,9 +17,10 @@ from tagi_cy.studies._inputs import Inputs
 from tagi_cy.studies._responses import spread
 from tagi_cy.studies._result import Result, Table
 from tagi_cy.studies._sampling import REPLICATES, error_of
-from tagi_cy.studies._subsets import subset_simulation
+from tagi_cy.studies._subsets import CHAIN, subset_simulation
 
 POINTS = 2**14  # a level
+PILOT = 1024  # points that show whether an event is rare
 DRAWS = 80
 MOST_MODES = 8  # of a series system, that are each sampled alone
 FAR = 1e9  # stds, which stand for endlessly many
@@ -103,9 +105,17 @@ def failing_points(
 
     Levels of the greatest margin could follow one mode and lose another that is steeper. So each
     is sampled alone, and a point at which several fail is shared among them.
+
+    A level's chains cost 2n evaluations for each mode. If one level would do, 2n Sobol' points
+    for all the modes are about as accurate.
     """
+    pilot = margins(inputs.sample(1 if inputs.restricted else PILOT, "sobol"))
+    if not inputs.restricted and np.mean(pilot.max(axis=1) > 0) >= CHAIN**-2:
+        u = normal_points(sobol_engine(len(inputs), seed), 2 * n)
+        u = u[margins(inputs.weighted(u)[0]).max(axis=1) > 0]
+        return u, np.full(len(u), 0.5 / n)
     points, weights = [], []
-    for mode in range(margins(inputs.sample(1, "random")).shape[1]):
+    for mode in range(pilot.shape[1]):
         chance, u = subset_simulation(lambda x, k=mode: margins(x)[:, k], inputs, n, [*seed, mode])  # type: ignore[misc]
         counts = np.sum(margins(inputs.weighted(u)[0]) > 0, axis=1) if len(u) else np.ones(0)
         points.append(u)

@@ -334,3 +334,15 @@ def test_a_covariance_is_matched_by_its_columns_whatever_its_index(index):
     cov = pd.DataFrame([[3.0, 0.5, 0], [0.5, 1, 0], [0, 0, 2]], index, ["c", "a", "b"])
     x = tg.Inputs.gaussian([0, 0, 0], cov, names=["a", "b", "c"]).sample(4096, "sobol")
     assert_close(np.cov(np.asarray(x).T), [[1, 0, 0.5], [0, 2, 0], [0.5, 0, 3]], 0.02)
+
+
+def test_a_common_system_event_is_counted_on_few_points():
+    taken = []
+
+    def function(x):
+        taken.append(len(x))
+        return x
+
+    found = tg.exceedance(function, tg.Inputs([stats.norm()] * 4), [2] * 4)
+    assert abs(found.probability - (1 - stats.norm.cdf(2) ** 4)) < 1.5 * found.error < 1e-3
+    assert sum(taken) < 300_000
