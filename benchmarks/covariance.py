@@ -68,7 +68,7 @@ def main(session: Session) -> None:
     )
     for rule in "lambda", "exact":
         ratios = []
-        for widths, n in list(POINTS.items())[: 2 if session.quick else None]:
+        for widths, n in list(POINTS.items())[: 1 if session.quick else None]:
             ours, jax = session.row(
                 f"covariance-{name_of(widths)}-{rule}",
                 functools.partial(measure, widths, rule, n, session.seconds),

@@ -94,11 +94,12 @@ def simulators(session: Session, title: str, solvers: list[Solver]) -> None:
             n = per_input * len(solver.low) + fixed
             for seed in range(1 if session.quick else 3 if fixed else 8):
                 runs, refits = solver.latin_hypercube(n, seed), seed < (1 if fixed else 3)
+                refits = refits and not session.quick
                 rows.append(compare(session, solver, f"{n}-{seed}", runs, refits))
         print_summary(name, rows)
         hypercubes += rows
     print_summary("**all Latin hypercubes**", hypercubes)
-    for design in STRUCTURED:
+    for design in STRUCTURED[: 1 if session.quick else None]:
         rows = []
         for index, solver in enumerate(solvers):
             runs = solver.runs(design(len(solver.low), np.random.default_rng(index)))
@@ -139,7 +140,7 @@ def tables(session: Session, folder: Path) -> None:
 
 def main(session: Session) -> None:
     if session.quick:
-        simulators(session, "two of those not tuned on", HELD_OUT[:2])
+        simulators(session, "one of those not tuned on", HELD_OUT[3:4])
         return
     simulators(session, "tuned on", TUNED)
     simulators(session, "held out", HELD_OUT)

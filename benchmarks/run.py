@@ -4,7 +4,7 @@ import argparse
 import importlib
 from pathlib import Path
 
-from harness import Session
+from harness import Session, timed
 
 import tagi_cy as tg
 
@@ -13,12 +13,15 @@ NAMES += ["kriging_accuracy", "accuracy", "regression", "surrogate_speed", "stud
 NAMES += ["sampled_speed", "uncertainty", "convolution", "images", "cluster", "exported"]
 NAMES += ["sweep", "interfaces", "scaling", "variances", "tolerance", "real_data"]
 NAMES += ["calibration", "reliability", "optimisation", "campaigns", "imported", "extrapolation"]
+QUICK = ["kriging_accuracy", "extrapolation", "training", "covariance", "latency", "sampled_speed"]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help=f"any of {', '.join(NAMES)} (default: all)")
-    parser.add_argument("--quick", action="store_true", help="finish within five minutes")
+    parser.add_argument(
+        "--quick", action="store_true", help="a small part of each, by default of the main ones"
+    )
     parser.add_argument("--fresh", action="store_true", help="measure finished rows again")
     parser.add_argument("--data", type=Path, help="folder of UCI .npz files")
     parser.add_argument("--runs", type=Path, help="folder of tables of runs, as .npz files")
@@ -38,8 +41,9 @@ def main() -> None:
         options.images,
         options.networks,
     )
-    for name in options.names or NAMES:
-        importlib.import_module(name).main(session)
+    for name in options.names or (QUICK if options.quick else NAMES):
+        seconds = timed(lambda name=name: importlib.import_module(name).main(session))[1]
+        print(f"\n({name} took {seconds:.0f} s)", flush=True)
 
 
 if __name__ == "__main__":

@@ -46,7 +46,7 @@ def epoch_data(
 
 def time_ours(widths: Widths, batch: int, seconds: float) -> tuple[float, float]:
     """A step through `fit`, shuffling and checks included, and sgemm's time for as much work."""
-    x, y, steps = epoch_data(widths, batch, 6e10)
+    x, y, steps = epoch_data(widths, batch, 6e10 * seconds)
     net = dense(widths, dtype="float32")
     ours = median_time(lambda: net.fit(x, y, NOISE_STD, 1, batch, progress=False), seconds)
     # Afterwards, because OpenBLAS's threads spin on for a while and would take a core.
@@ -58,7 +58,7 @@ def time_ours(widths: Widths, batch: int, seconds: float) -> tuple[float, float]
 def time_jax(widths: Widths, batch: int, seconds: float) -> float:
     from peers.jax_tagi import epoch_runner
 
-    x, y, steps = epoch_data(widths, batch, 6e10)
+    x, y, steps = epoch_data(widths, batch, 6e10 * seconds)
     net = dense(widths, dtype="float32")
     run = epoch_runner(parameters(net), x, y, NOISE_STD, batch)
     before, after = (np.asarray(layers[-1][2]) for layers in (parameters(net), run()))
@@ -84,7 +84,7 @@ def main(session: Session) -> None:
         *("network, batch", "1 thread", "2 threads", "JAX", "pytagi", "x JAX", "x pytagi"),
         "% of sgemm, 1 and 2 threads",
     )
-    for widths, batch in SHAPES[: 5 if session.quick else None]:
+    for widths, batch in SHAPES[2:3] if session.quick else SHAPES:
         ours, jax, pytagi = session.row(
             f"training-{name_of(widths)}",
             functools.partial(measure, widths, batch, session.seconds),
