@@ -44,6 +44,7 @@ def test_the_variance_is_unchanged_among_the_runs_and_grows_steadily_beyond(mode
     assert np.all(abs(p.mean - saturating(x))[x[:, 0] > 1.5] < 2 * p.std[x[:, 0] > 1.5])
 
 
+@pytest.mark.slow
 def test_draws_and_their_slopes_widen_alike(model):
     x, step = np.array([[1.5, 0.5], [0.5, -0.8]]), np.array([1e-3, 0])
     draws = np.array(
