@@ -1,4 +1,5 @@
 import os
+import signal
 import sys
 from importlib.machinery import EXTENSION_SUFFIXES
 from pathlib import Path
@@ -17,6 +18,8 @@ from tagi_cy._kernels.simd.cpu import instruction_sets  # noqa: E402
 
 def pytest_configure(config):
     """Workers inherit these, so that one's idle threads do not spin on another's core."""
+    # A shell's background job ignores Ctrl-C, and the tests that send it would never end.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     if config.getoption("numprocesses"):
         os.environ.update(OMP_WAIT_POLICY="passive", OPENBLAS_THREAD_TIMEOUT="4")
 
