@@ -106,7 +106,7 @@ def unseen_variance(draw: Callable[[int], Array], n: int, var: Array, width: int
     return np.asarray(np.exp(beyond.clip(max=50)) * -np.expm1(reached - beyond).clip(max=0))
 
 
-def with_unseen(error: Array | float, unseen: Array) -> Array:
+def with_unseen(error: Array | float, unseen: Array | float) -> Array:
     """An error over the std, if the variance may be greater by that share."""
     return np.asarray(error + (1 + error) * np.expm1(np.log1p(unseen) / 2))
 
@@ -156,4 +156,4 @@ def integrate(
         return found
     engine, var = sobol_engine(width, seed), np.diag(found.cov)
     unseen = unseen_variance(lambda n: mean(normal_points(engine, n)), taken, var, width)
-    return found._replace(error=float(with_unseen(found.error, unseen.max())))
+    return found._replace(error=float(with_unseen(found.error, float(unseen.max()))))

@@ -230,7 +230,7 @@ def _by_points(
 
         def estimate(function: Rows) -> Array:
             y = np.reshape(function(x), (len(x), -1))
-            return np.array([y.mean(axis=0), y.std(axis=0)]) / unit
+            return np.array([y.mean(axis=0) / unit, y.std(axis=0) / unit])
 
         return model_error(study, seed, estimate)
 

@@ -187,7 +187,7 @@ def refine(
         more = 1 << (term.n // (1 if np.any(worst > 1.3) else 2)).bit_length() - 1
         if len(parts) == 0 or spent + more * len(parts) * price > most:
             break
-        expected = min(spent + term.n * price * np.sum(worst**2 - 0.5), most)
+        expected = min(spent + term.n * price * float(np.sum(worst**2 - 0.5)), most)
         term.grow(more, parts, block, tick)
         averages = np.sum([each.averages for each in terms], axis=0)
     return averages, REPLICATES * terms[0].n
