@@ -201,6 +201,7 @@ def test_names_stay_text_in_the_report_and_in_csv(run, tmp_path):
     assert all(source.startswith("data:image/png") for source in page.sources)
 
 
+@pytest.mark.slow
 def test_a_reader_that_stops_early_causes_no_traceback(files):
     (files / "many.csv").write_text("a,b\n" + "0.5,0.25\n0.1,0.2\n" * 10_000)
     code = "import sys; from tagi_cy.cli import main; sys.exit(main())"

@@ -210,6 +210,7 @@ def test_a_surrogate_beyond_its_runs(tmp_path):
         np.testing.assert_allclose(var, model.predict(point).epistemic_var[0], 1e-7)
 
 
+@pytest.mark.slow
 def test_logarithms_bounds_and_what_a_design_cannot_show(tmp_path):
     rng = np.random.default_rng(0)
     u, x = rng.random((70, 4)), np.zeros((70, 4))

@@ -155,6 +155,7 @@ def test_an_error_ends_the_tasks_that_ask():
 @pytest.mark.parametrize(
     "setting", ["OMP_THREAD_LIMIT=1", "OMP_DYNAMIC=true", "OMP_PROC_BIND=true"]
 )
+@pytest.mark.slow
 def test_openmps_settings_change_no_result(setting):
     code = """
 net = tg.Network([tg.Linear(90, 200), tg.ReLU(), tg.Linear(200, 4)], n_threads=5)

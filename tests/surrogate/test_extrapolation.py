@@ -55,6 +55,7 @@ def test_draws_and_their_slopes_widen_alike(model):
     np.testing.assert_allclose(slopes.var(axis=0), model.jacobian_var(x)[:, 0, 0], 0.25)
 
 
+@pytest.mark.slow
 def test_absorbed_runs_move_the_ends():
     x = np.random.default_rng(0).random((300, 2))
     fitted = tg.Surrogate(posterior="last_layer").fit(x[:290], x[:290] @ [1, 2], 0.01)

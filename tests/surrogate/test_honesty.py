@@ -354,6 +354,7 @@ def test_an_expected_update_is_absorbed_and_extends_the_cross_validation():
     assert model.update(x[:1] * 1.01, [-9999]).cross_validation.outliers == [106]
 
 
+@pytest.mark.slow
 def test_an_update_beyond_the_range_is_a_refit_even_if_it_was_well_predicted():
     x = np.vstack([uniform(40, 2), [1.2, 0.5]])
     y = x.sum(axis=1) + 0.1 * np.sin(1e4 * x[:, 1])
@@ -361,6 +362,7 @@ def test_an_update_beyond_the_range_is_a_refit_even_if_it_was_well_predicted():
     assert updated.cross_validation == tg.Surrogate().fit(x, y).cross_validation
 
 
+@pytest.mark.slow
 def test_an_update_that_a_logarithm_cannot_hold_fits_again():
     model = copy.deepcopy(decades()).update([0.01, 0.99, 0.5], [0.0])
     assert model.cross_validation.mean.shape == (81,)

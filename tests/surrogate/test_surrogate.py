@@ -160,6 +160,7 @@ def test_an_update_learns_the_new_runs(posterior):
 
 
 @every_posterior
+@pytest.mark.slow
 def test_repeated_rows_of_tiny_noise_stay_finite_and_fit(posterior):
     x, y = (np.repeat(table, 8, axis=0) for table in runs(100))
     p = tg.Surrogate(posterior, iterations=60).fit(x, y, 1e-6).predict(x)
