@@ -125,10 +125,8 @@ class SampledNetwork(LayeredModel):
         """(members, n, Y). An ensemble's untrained twins give a row the same outputs in every
         epoch, at a third of a step's cost. So `fit` keeps those, unless they take much room."""
         method, prior, x = self._method, self._parameters.prior, settings.runs.x
-        count, repeats = (
-            method.members * self.n_outputs,
-            method.kind == "fixed" and settings.shuffled,
-        )
+        count = method.members * self.n_outputs
+        repeats = method.kind == "fixed" and settings.shuffled
         if prior is None or not repeats or not 0 < count * len(x) <= max(x.size, MOST_KEPT):
             return None
         twins = [Weights(self._plan, "fixed", own[None], None, 0) for own in prior]
