@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike, DTypeLike
 from tagi_cy._core.calibrated import CalibratedModel
 from tagi_cy._core.compile import compile_plan, noise_head, rule_code
 from tagi_cy._core.cubature import TOLERANCE, warn_if_missed
+from tagi_cy._core.lack_of_fit import LackOfFit
 from tagi_cy._core.layered import TrainingSettings
 from tagi_cy._core.merging import local_epoch
 from tagi_cy._core.model import Layerwise
@@ -57,8 +58,8 @@ class Network(CalibratedModel):
     input_shape : tuple of int, optional
         The shape of one row. It is needed unless a dense layer comes first.
     calibrate : bool, default True
-        Whether `fit` scales the epistemic variance to the error on rows that it sets aside.
-        Without, the variances are the published method's.
+        Whether `fit` scales the epistemic variance to the error on rows that it sets aside,
+        and widens it beyond the rows. Without, the variances are the published method's.
 
     Examples
     --------
@@ -146,23 +147,24 @@ class Network(CalibratedModel):
     def _noise_level(self) -> Array:
         return self._noise[:, 0]
 
-    def _lack_of_fit(self) -> Array | None:
+    def _lack_of_fit(self) -> LackOfFit | None:
         """The calibration, unless the parameters have been fixed since."""
         return None if self._calibration is None or not self._plan.var.any() else self._calibration
 
     def predict(self, x: ArrayLike) -> Prediction:
-        flat = self._columns.flat
-        return Prediction(*self._evaluate(self._plan, x, self._noise, flat, self._calibration))
+        flat, lack = self._columns.flat, self._calibration
+        table = None if lack is None else lack.table
+        return Prediction(*self._evaluate(self._plan, x, self._noise, flat, table))
 
     def _evaluate(
-        self, plan: Plan, x: Any, noise: Array | None, flat: bool, scales: Array | None = None
+        self, plan: Plan, x: Any, noise: Array | None, flat: bool, table: Array | None = None
     ) -> tuple[Array, ...]:
         x = self._rows(x)
 
         def run(rows: Array) -> tuple[Array, ...]:
             work = (len(rows) + 4) * plan.work
             arrays = run_kernel(
-                predict, work, self._n_threads, plan, self._rule_code, rows, noise, scales, flat
+                predict, work, self._n_threads, plan, self._rule_code, rows, noise, table, flat
             )
             if arrays is None:
                 raise self._overflow(x)
@@ -234,17 +236,17 @@ class Network(CalibratedModel):
         if layers:
             plans = [None if stage is None else stage._plan for stage in self._stages()]
             each = layer_by_layer(plans, inputs, full, step)
-        plan, scales = self._wide_plan(), self._lack_of_fit() if parameter_uncertainty else None
+        plan, lack = self._wide_plan(), self._lack_of_fit() if parameter_uncertainty else None
         propagator = Propagator(
-            plan, code, full, parameter_uncertainty, tolerance, scales, single=self._single_plan
+            plan, code, full, parameter_uncertainty, tolerance, lack, single=self._single_plan
         )
         result = propagator(inputs, self._n_threads, ranks)
         result.layers = each
         if result.method == BY_POINTS:
             warn_if_missed(result.error, tolerance)
-        elif scales is not None:
+        elif lack is not None:
             var = self._evaluate(plan, inputs.mean, self._noise, False)[1]
-            result._add_variance((scales[0] - 1) * var + scales[1] * (var > 0))
+            result._add_variance((lack.factor - 1) * var + lack.at(inputs.mean) * (var > 0))
         return result
 
     def _stages(self) -> list[Network | None]:
@@ -286,8 +288,9 @@ class Network(CalibratedModel):
 
     def jacobian_var(self, x: ArrayLike) -> Array:
         var = self._derivatives(x, derivatives, self._wide_plan(), True)
-        if self._calibration is not None:
-            var *= self._calibration[0, :, None]
+        if (lack := self._lack_of_fit()) is not None:
+            var *= lack.factor[:, None]
+            var += lack.slopes(self._rows(x)) ** 2
         return var
 
     def layerwise(self) -> Layerwise:
@@ -316,15 +319,17 @@ class Network(CalibratedModel):
                 layer.arrays[key] = rng.normal(mean, np.sqrt(var))
                 other.arrays[key] = 2.0 * mean - layer.arrays[key]
         flat, dtype = self.flat, self._dtype
-        if (scales := self._lack_of_fit()) is None:
+        if (lack := self._lack_of_fit()) is None:
             plan = compile_plan(drawn, self._shape, dtype)
             return lambda x: self._evaluate(plan, x, None, flat)[0]
         # Half the difference of opposite draws has no bias for the factor to magnify.
         plans = [compile_plan(layers, self._shape, check.FLOATS[0]) for layers in (drawn, opposite)]
-        factor, offset = (np.sqrt(scales[0]) - 1) / 2, rng.normal(0, np.sqrt(scales[1]))
+        factor, scores = (np.sqrt(lack.factor) - 1) / 2, rng.normal(size=self.n_outputs)
 
         def values(x: ArrayLike) -> Array:
-            one, other = (self._evaluate(plan, x, None, flat)[0] for plan in plans)
+            rows = self._rows(x)
+            one, other = (self._evaluate(plan, rows, None, flat)[0] for plan in plans)
+            offset = np.reshape(scores * np.sqrt(lack.at(rows)), one.shape)
             return np.asarray(one + factor * (one - other) + offset, dtype)
 
         return values

@@ -92,8 +92,9 @@ cdef class Evaluator:
         state.prediction.plan, state.prediction.block = <void*>plan, block
         state.prediction.lanes = space.lanes
         state.prediction.levels = <Level*>cnp.PyArray_DATA(network._noise)
-        if network._calibration is not None:
-            state.prediction.calibration = <double*>cnp.PyArray_DATA(network._calibration)
+        calibration = network._calibration and network._calibration.table
+        if calibration is not None:
+            state.prediction.calibration = <double*>cnp.PyArray_DATA(calibration)
         plan.square_weights(&team, space.lanes, False)
         if not propagation:
             return
@@ -105,7 +106,7 @@ cdef class Evaluator:
         job.tables.n, job.error = 1, &state.error
         job.tables.var = table(<double*>(state + 1), self.n_outputs)
         space = controlled.prepare(
-            job, plan, network._single_plan(), True, plan.var, network._calibration, directions,
+            job, plan, network._single_plan(), True, plan.var, calibration, directions,
             state.tolerance, 1,
         )
         self._owners += [space, directions]

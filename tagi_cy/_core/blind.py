@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tagi_cy._core.lack_of_fit import STEEPNESS
 from tagi_cy._core.runs import Runs
 from tagi_cy._kernels.core.arrays import hash_rows
 from tagi_cy._runtime.ranks import Ranks
@@ -66,15 +67,14 @@ def _posterior_mean(estimate: Array, std: Array) -> Array:
 
 
 def calibration(held: Array, shaped: float, ranks: Ranks) -> Array | None:
-    """(2, Y): the factor on the published variance, and the lack of fit that is added to it.
-    The factor accounts for the `shaped` share of the error.
+    """The scales of a `LackOfFit`, whose factor accounts for the `shaped` share of the error.
 
-    `held` is (4, m, Y), for held-out rows: the squared residuals of whichever network was blind to
-    them and of the network itself, the former's epistemic variance, and the noise variance. The
+    `held` is (5, m, Y), for held-out rows: the squared residuals of whichever network was blind to
+    them and of the network itself, the former's epistemic variance, the noise variance, and y. The
     error of the function is what the noise leaves of the squares. It is raised by their relative
     standard error, since a small sample more often misses large residuals than has too many.
     """
-    blind, own, var, noise = held
+    blind, own, var, noise, y = held
     if (m := ranks.total(len(blind))) == 0:
         return None
     # A copy may have been luckier in its training than the network.
@@ -93,4 +93,5 @@ def calibration(held: Array, shaped: float, ranks: Ranks) -> Array | None:
     error *= unit * (1 + std * np.sqrt(total / m))
     # No variance is lowered: a propagated covariance could not follow that and stay positive.
     factor = np.maximum(shaped * error / np.maximum(var, error / MOST_FACTOR + 1e-300), 1)
-    return np.array([factor, np.maximum(error - factor * var, 0)])
+    spread = ranks.total(np.sum((y - ranks.total(y.sum(axis=0)) / m) ** 2, axis=0)) / m
+    return np.array([factor, np.maximum(error - factor * var, 0), STEEPNESS**2 * spread])

@@ -8,11 +8,11 @@ from typing import ClassVar, Self
 import numpy as np
 
 from tagi_cy._core.blind import Split, calibration, set_aside
+from tagi_cy._core.lack_of_fit import LackOfFit, box_of
 from tagi_cy._core.layered import LayeredModel, TrainingSettings
 from tagi_cy._core.propagation import OVERFLOW
 from tagi_cy._kernels.core.parallel import threaded_work
 from tagi_cy._runtime.threads import parallel_map
-from tagi_cy._utils import validation as check
 from tagi_cy._utils.types import Array, State
 
 
@@ -22,7 +22,7 @@ class CalibratedModel(LayeredModel):
 
     def _start_calibration(self, calibrate: bool) -> None:
         self.calibrate = calibrate
-        self._calibration: Array | None = None
+        self._calibration: LackOfFit | None = None
         self._copies: list[CalibratedModel] = []  # each blind to a fold
 
     @abstractmethod
@@ -40,6 +40,17 @@ class CalibratedModel(LayeredModel):
         return self._rebuilt(
             self._state() | {"calibrate": False, "calibration": None, "copies": []}
         )
+
+    def _box(self) -> Array:
+        assert self._columns.bounds is not None
+        return box_of(self._columns.bounds, self._layers, self._shape)
+
+    def _accept(self, settings: TrainingSettings) -> None:
+        """Rows that are learned without a new calibration still extend the box."""
+        before = self._columns.bounds
+        super()._accept(settings)
+        if self._calibration and np.any(before != self._columns.bounds):
+            self._calibration = LackOfFit(self._calibration.scales, self._box())
 
     def _set_aside(self, settings: TrainingSettings) -> TrainingSettings:
         if not self._calibrates():
@@ -85,7 +96,7 @@ class CalibratedModel(LayeredModel):
             if runs.noise_std is not None:
                 given = np.broadcast_to(runs.noise_std, runs.y.shape)[split.held] ** 2
                 noise = np.maximum(noise - self._noise_level(), 0) + given
-            return np.array([(y - mean) ** 2, (y - own) ** 2, var, noise])
+            return np.array([(y - mean) ** 2, (y - own) ** 2, var, noise, y])
 
         if not settings.splits:
             return
@@ -97,7 +108,7 @@ class CalibratedModel(LayeredModel):
             found = calibration(held, self._shaped_share, runs.ranks)
         if found is not None and not np.isfinite(found).all():
             raise FloatingPointError(OVERFLOW.format("float64"))
-        self._calibration = found
+        self._calibration = None if found is None else LackOfFit(found, self._box())
 
     @abstractmethod
     def _noise_level(self) -> Array:
@@ -106,16 +117,14 @@ class CalibratedModel(LayeredModel):
     def _state(self) -> State:
         return super()._state() | {
             "calibrate": bool(self.calibrate),
-            "calibration": self._calibration,
+            "calibration": self._calibration and self._calibration.state(),
             "copies": [copy._state() for copy in self._copies],
         }
 
     def _restore(self, state: State) -> Self:
         self._start_calibration(bool(state["calibrate"]))
-        if state["calibration"] is not None:
-            scales = check.shaped(state["calibration"], "calibration", (2, self.n_outputs))
-            check.require_non_negative(scales, "calibration")
-            self._calibration = np.array(scales, float, order="C")
+        if (saved := state["calibration"]) is not None:
+            self._calibration = LackOfFit.from_state(saved, self.n_inputs, self.n_outputs)
         self._copies = [self._rebuilt(copy | {"copies": []}) for copy in state["copies"]]
         if any(copy._plan.widths != self._plan.widths for copy in self._copies):
             raise ValueError("a copy of the network has other layers")

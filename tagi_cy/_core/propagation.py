@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tagi_cy._core.cubature import checked_tolerance, direction_numbers
+from tagi_cy._core.lack_of_fit import LackOfFit
 from tagi_cy._io.checkpoint import fingerprint
 from tagi_cy._kernels.core.plan import Plan
 from tagi_cy._kernels.inference import controlled
@@ -98,7 +99,7 @@ class Propagator:
     full: bool
     parameter_uncertainty: bool = True
     tolerance: float | None = None
-    calibration: Array | None = None
+    calibration: LackOfFit | None = None
     gains: bool = False
     single: Callable[[], Plan | None] = lambda: None
 
@@ -160,7 +161,8 @@ class Propagator:
         work = n * (plan.work + full * plan.full_work) * 4
         if method == BY_POINTS and self.tolerance is not None:
             directions, error = direction_numbers(n_inputs, self.tolerance), np.empty(n)
-            settings = parameter_var, self.calibration, directions, self.tolerance
+            table = None if self.calibration is None else self.calibration.table
+            settings = parameter_var, table, directions, self.tolerance
             job = plan, self.single(), *settings, *arrays, error
             finite = run_kernel(controlled.propagate_within, 256 * work, n_threads, *job)
         else:

@@ -96,28 +96,40 @@ def _from_1_to_2(kind: str, state: State) -> State:
     return state
 
 
-def _with_blanks(state: Any, beside: str, *keys: str) -> Any:
-    """Every dict that has the key `beside`, however deep, gains those keys with None."""
+def _amended(state: Any, beside: str, changes: Callable[[State], State]) -> Any:
+    """Every dict that has the key `beside`, however deep, with its changes."""
     if isinstance(state, list):
-        return [_with_blanks(part, beside, *keys) for part in state]
+        return [_amended(part, beside, changes) for part in state]
     if not isinstance(state, dict):
         return state
-    added = dict.fromkeys(keys if beside in state else ())
-    return {key: _with_blanks(part, beside, *keys) for key, part in state.items()} | added
+    own = changes(state) if beside in state else {}
+    return {key: _amended(part, beside, changes) for key, part in state.items()} | own
 
 
 def _from_2_to_3(kind: str, state: State) -> State:
     """Every model gains two facts about its columns, and so do the networks inside it."""
-    return dict(_with_blanks(state, "input_names", "equations", "attempts"))
+    return dict(_amended(state, "input_names", lambda _: {"equations": None, "attempts": None}))
 
 
 def _from_3_to_4(kind: str, state: State) -> State:
     """A surrogate with no extent keeps its variances beyond the runs."""
-    return dict(_with_blanks(state, "committee", "extent"))
+    return dict(_amended(state, "committee", lambda _: {"extent": None}))
+
+
+def _from_4_to_5(kind: str, state: State) -> State:
+    """So does a network whose calibration has no growth."""
+
+    def changes(network: State) -> State:
+        if (old := network["calibration"]) is None:
+            return {}
+        box = np.zeros((3, np.prod(network["input_shape"])))
+        return {"calibration": {"scales": np.pad(old, [(0, 1), (0, 0)]), "box": box}}
+
+    return dict(_amended(state, "calibrate", changes))
 
 
 # The first takes version 1 to 2. To change the saved form, add a step.
-STEPS: list[Callable[[str, State], State]] = [_from_1_to_2, _from_2_to_3, _from_3_to_4]
+STEPS = [_from_1_to_2, _from_2_to_3, _from_3_to_4, _from_4_to_5]
 FORMAT_VERSION = 1 + len(STEPS)
 
 

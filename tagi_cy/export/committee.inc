@@ -58,7 +58,8 @@ static double trust(const Model *M, Scratch s, size_t g) {
     return 1 / (1 + s.spread[g] * M->inverse_reach[g]);
 }
 
-/* Beyond the runs, a share of the digits that the variance claims is lost. */
+/* Beyond the runs, a network's variance grows with the squared distance. A surrogate loses a share
+ * of the digits that its variance claims. */
 static void widen(const Model *M, Scratch s, const double *x) {
     double squares = 0;
     for (size_t i = 0; i < X; ++i) {
@@ -67,8 +68,9 @@ static void widen(const Model *M, Scratch s, const double *x) {
         squares += beyond * beyond;
     }
     for (size_t y = 0; squares > 0 && y < M->n_out; ++y)
-        s.var[y] *= pow(1 + (1 + s.mean[y] * s.mean[y]) / (s.var[y] + M->least_var),
-                        -expm1(-sqrt(squares)));
+        if (M->growth) s.var[y] += M->growth[y] * squares * (s.vars[y] > 0);
+        else s.var[y] *= pow(1 + (1 + s.mean[y] * s.mean[y]) / (s.var[y] + M->least_var),
+                             -expm1(-sqrt(squares)));
 }
 
 static void add_gaps(const Model *M, Scratch s) {

@@ -27,9 +27,10 @@ typedef struct Model {
     const Member *members;
     const double *inverse_reach; /* (n_groups, n_out) */
     double disagreement;
-    /* For each input: the ends of the runs, the rate at which digits are lost beyond them, and
+    /* For each input: the ends of the runs, the rate at which distance counts beyond them, and
      * whether no run varied it, which leaves those in the user's units. */
     const double *extent;
+    const double *growth; /* of a network's variance, with that squared distance */
     double least_var;
     size_t n_bulges, n_products; /* functions that the training design could not show */
     const double *bulges;        /* for each: its input, its number of levels, and the levels */

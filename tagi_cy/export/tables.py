@@ -39,9 +39,9 @@ LAYOUTS = {
         n_rows:n n_out:n n_groups:n n_columns:n widest:n scratch:n lower n_guides:n guides loadings
         offset shares_noise:i x_centre x_inverse x_floor n_indicators:n indicators y_centre y_scale
         y_limits n_nodes:n nodes node_weights epistemic flat noise noise_head n_members:n members
-        inverse_reach disagreement:d extent least_var:d n_bulges:n n_products:n bulges products
-        gap_variances shape:Net shape_slopes shape_means n_codes:n codes by_layers:i is_network:i
-        is_uncertain:i is_calibrated:i tolerance:d bits:n directions
+        inverse_reach disagreement:d extent growth least_var:d n_bulges:n n_products:n bulges
+        products gap_variances shape:Net shape_slopes shape_means n_codes:n codes by_layers:i
+        is_network:i is_uncertain:i is_calibrated:i tolerance:d bits:n directions
     """,
 }
 
@@ -168,13 +168,15 @@ class Tables(ABC):
         fields |= {"y_centre": 0 * y, "y_scale": y}
         if (head := network._head) is not None:
             fields["noise_head"] = self._table("Layer", [self._layer(head, head.n_inputs)])
-        factor, added = (y, 0 * y) if (found := network._lack_of_fit()) is None else found
+        fields |= {"epistemic": y, "flat": 0 * y}
+        if (found := network._lack_of_fit()) is not None:
+            fields |= {"epistemic": found.factor, "flat": found.constant, "growth": found.growth}
+            fields |= {"extent": np.column_stack([*found.box, 0 * x]), "is_calibrated": 1}
         plan = network._wide_plan()
         method = Propagator(plan, RULES[network.rule], True, True, tolerance, found).method
         fields |= {"by_layers": sum((method(bool(k)) != BY_POINTS) << k for k in range(2))}
         fields |= {"is_network": 1, "is_uncertain": int(plan.var.any())}
-        fields |= {"is_calibrated": int(found is not None)}
-        return fields | {"epistemic": factor, "flat": added, "noise": network._noise[:, 0]}
+        return fields | {"noise": network._noise[:, 0]}
 
 
 @final

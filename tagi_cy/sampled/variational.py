@@ -53,7 +53,7 @@ class VariationalNetwork(CalibratedModel, SampledNetwork):
         At least one is a `VariationalLinear` or a `VariationalConv2d`.
     calibrate : bool, default True
         Whether a `fit` under the Gaussian loss measures the error on rows that it sets aside. What
-        the layers' variance lacks of it is added to the outputs.
+        the layers' variance lacks of it is added to the outputs, and more beyond the rows.
     **options
         The keywords that all sampled networks take. ``loss`` is "gaussian" (the default), "squared"
         or "cross_entropy". ``learning_rate`` is Adam's, 0.001 by default. ``passes`` is the number
@@ -102,9 +102,6 @@ class VariationalNetwork(CalibratedModel, SampledNetwork):
         p = bare.predict(x)
         return tuple(a.reshape(-1, self.n_outputs) for a in (p.mean, p.epistemic_var, p.noise_var))
 
-    def _lack_of_fit(self) -> Array | None:
-        return None if self._calibration is None else self._calibration[1]
-
     def _run(
         self,
         x: Array,
@@ -115,8 +112,11 @@ class VariationalNetwork(CalibratedModel, SampledNetwork):
         dtype: DTypeLike = np.float64,
     ) -> Array:
         values = super()._run(x, count, first, twin, slopes, dtype)
-        if (lack := self._lack_of_fit()) is not None:
-            values += _offsets(self.seed, first, count, len(lack))[:, None] * np.sqrt(lack)
+        if (lack := self._calibration) is not None:
+            scores = _offsets(self.seed, first, count, self.n_outputs)[:, None]
+            values += scores * np.sqrt(lack.at(x))
+            if slopes is not None:
+                slopes += scores[..., None] * lack.slopes(x)
         return values
 
     def layerwise(self) -> Layerwise:
@@ -168,8 +168,8 @@ class VariationalNetwork(CalibratedModel, SampledNetwork):
         inputs = self._gaussian(mean, cov, std)
         result = self._moments(inputs, covariance == "full", tolerance=tolerance)
         warn_if_missed(result.error, tolerance)
-        if (lack := self._lack_of_fit()) is not None:
-            result._add_variance(lack)
+        if self._calibration is not None:
+            result._add_variance(self._calibration.averaged(inputs.mean, inputs.var))
         return result
 
     def predict(
@@ -203,8 +203,8 @@ class VariationalNetwork(CalibratedModel, SampledNetwork):
             noise = whole.var * self._has_noise
             if self._has_epistemic and self._has_noise:
                 noise = (whole.var - self._moments(inputs, True, noisy=False).var).clip(0)
-            if (lack := self._lack_of_fit()) is not None:
-                whole._add_variance(lack)
+            if self._calibration is not None:
+                whole._add_variance(self._calibration.at(inputs.mean))
             return whole.mean, whole.var, noise, *[whole.cov] * with_cov
 
         mean, var, noise, *cov = self._over_slabs(x, width * (width + self._n_inputs), moments)

@@ -75,7 +75,7 @@ def test_threads_predict_and_propagate_as_python_does(calls, net, tolerance):
     def work(seed):
         evaluator, x, out = (
             Evaluator(net, tolerance=tolerance),
-            toy_data(300, net.n_inputs, seed=seed)[0],
+            2 * toy_data(300, net.n_inputs, seed=seed)[0],
             np.empty((3, 300, 2)),
         )
         cov = random_covariance(np.random.default_rng(seed), net.n_inputs)

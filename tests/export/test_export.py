@@ -199,6 +199,11 @@ def test_a_surrogate_with_a_trend_and_known_noise(tmp_path):
     check(model, x, tmp_path)
 
 
+def test_a_network_beyond_its_rows(tmp_path):
+    x, y = toy_data(40)
+    check(dense([3, 9, 2]).fit(x, y), 5 * x, tmp_path)
+
+
 @pytest.mark.slow
 def test_a_surrogate_beyond_its_runs(tmp_path):
     x = np.random.default_rng(0).random((25, 2))

@@ -7,6 +7,7 @@ from support import assert_close, dense, flat_parameters, linear_layers, toy_dat
 import tagi_cy as tg
 from tagi_cy._core.blind import set_aside
 from tagi_cy._core.runs import Columns, read_runs
+from tagi_cy._utils.points import normal_points, sobol_engine
 
 NEW, TRUTH = toy_data(3000, 6, 1, noise=0, seed=99)
 
@@ -105,3 +106,47 @@ def test_a_layer_of_ones_own_is_calibrated_too():
     x, y = toy_data(100)
     own, plain = (tg.Network([kind(3, 2)]).fit(x, y).predict(x).std for kind in (Own, tg.Linear))
     np.testing.assert_array_equal(own, plain)
+
+
+def both_kinds(n_inputs=1):
+    first = tg.VariationalLinear(n_inputs, 30, mean_activation=tg.ReLU())
+    return dense([n_inputs, 30, 1]), tg.VariationalNetwork([first, tg.VariationalLinear(30, 1)])
+
+
+@pytest.mark.parametrize("kind", range(2), ids=["TAGI", "variational"])
+def test_intervals_hold_beyond_the_rows(kind):
+    """The function turns back, where a network goes on straight."""
+    x, far = np.linspace(-1, 1, 400), np.linspace(1.3, 5, 20)
+    net = both_kinds()[kind].fit(x, np.sin(x), epochs=20)
+    p = net.predict(far)
+    assert np.all(abs(p.mean - np.sin(far)) < 1.96 * p.std)
+    assert net.predict(x).std.max() < 0.3 * p.std[5]
+    draws = np.array([net.draw(seed)(np.array([4, 4.01])) for seed in range(100)])
+    assert_close(draws[:, :1].var(axis=0), net.predict([4]).epistemic_var, 0.3)
+    assert_close(np.var(np.diff(draws) / 0.01), net.jacobian_var([4]).item(), 0.3)
+
+
+@pytest.mark.parametrize("kind", range(2), ids=["TAGI", "variational"])
+def test_propagation_averages_the_growth_over_the_inputs(kind):
+    net = both_kinds(3)[kind].fit(*toy_data(200, 3, 1), epochs=5)
+    mean, std = np.array([2.5, 0, -6]), np.array([2, 3, 0])
+    p = net.predict(mean + std * normal_points(sobol_engine(3, 0), 2**13), *[None] * kind)
+    expected = np.sqrt(p.mean.var() + p.epistemic_var.mean())
+    assert_close(net.propagate(mean, std=std).std.item(), expected, 0.015)
+
+
+def test_later_rows_extend_the_box():
+    x = np.linspace(-1, 1, 400)
+    net = dense([1, 30, 1]).fit(x, x, 0.01, epochs=5)
+    before = net.predict([3]).std
+    assert net.partial_fit(x + 2, x + 2, 0.01).predict([3]).std < before / 10
+
+
+def test_a_nearly_constant_input_is_not_a_sensitive_one_unless_it_is_scaled_up():
+    (x, y), scale = toy_data(300, 3, 1), tg.Rescale(3)
+    scale.weight_mean, scale.weight_var, scale.bias_var = [1, 1, 1e3], 0, 0
+    x, point = x * [1, 1, 1e-3], [0, 0, 0.02]
+    plain = dense([3, 1]).fit(x, y)
+    scaled = tg.Network([scale, tg.Linear(3, 1)], input_shape=(3,)).fit(x, y)
+    assert plain.predict(point).std < y.std() / 2
+    assert scaled.predict(point).std > 4 * y.std()

@@ -30,7 +30,7 @@ cdef struct Refinement:
     double* error
     char* parameter_var
     char* zeros
-    const double* calibration  # (2, Y), or NULL
+    const double* calibration  # the table of a LackOfFit, or NULL
     char* uncertain            # for each slot, whether its operation's parameters are
     bint any_uncertain
     Approach approaches[2]     # by whether the inputs vary

@@ -29,6 +29,7 @@ from tagi_cy._kernels.inference.cubature cimport (
 )
 from tagi_cy._kernels.inference.exactness cimport uncertain_operations
 from tagi_cy._kernels.inference.jacobian cimport copy_gains, store, sweep
+from tagi_cy._kernels.inference.predict cimport calibrate
 from tagi_cy._kernels.inference.twin cimport (
     attach_twin, forward_twin, rounding_is_harmless, twin_bytes, wipe,
 )
@@ -157,22 +158,25 @@ cdef void forward_drawn(Plan plan, Lane* lane, const Batch* batch, double sign) 
                     row(batch.own, i)[j] += row(var, i)[j] / 2
 
 
-cdef void calibrate(Plan plan, Lane* lane, Matrix added) noexcept nogil:
+cdef void lack_of_fit(Plan plan, Lane* lane, Matrix added) noexcept nogil:
     """What the calibration adds to the predicted variance, at the inputs in slot 0."""
-    cdef const double* factors = (<Refinement*>lane.job).calibration
+    cdef const double* table = (<Refinement*>lane.job).calibration
     cdef Pass* p = lane.p
+    cdef Table var = slot_table(p, plan.output, lane.whole[plan.output].var)
     cdef Py_ssize_t size = plan.n_outputs, i, j
-    cdef double var
     memset(added.data, 0, p.rows * added.row_step)
-    if factors == NULL:
+    if table == NULL:
         return
     p.slots = lane.whole
     memset(p.slots[0].var, 0, p.rows * p.slots[0].row_step)
     plan.forward(p, plan.output)
     for i in range(p.rows):
         for j in range(size):
-            var = read(slot_table(p, plan.output, p.slots[plan.output].var), i, j)
-            row(added, i)[j] = (factors[j] - 1) * var + factors[size + j] * (var > 0)
+            row(added, i)[j] = -read(var, i, j)
+    calibrate(table, p, &p.slots[plan.output])
+    for i in range(p.rows):
+        for j in range(size):
+            row(added, i)[j] += read(var, i, j)
     p.slots = lane.bare
 
 
@@ -212,7 +216,7 @@ cdef void evaluate_plan(Plan plan, Lane* lane, const Batch* batch) noexcept nogi
         take_both(plan, lane, batch.values, batch.controls)
         return
     take_outputs(plan, lane, batch.controls)
-    calibrate(plan, lane, batch.own)
+    lack_of_fit(plan, lane, batch.own)
     forward_drawn(plan, lane, batch, 1)
     take_outputs(plan, lane, batch.values)
     forward_drawn(plan, lane, batch, -1)
@@ -379,7 +383,7 @@ cdef bint run_point(
     control_moments(plan, job, lane, point)
     p.var, p.rows = job.parameter_var, 1
     if approach.closed:
-        calibrate(plan, lane, c.batch.own)
+        lack_of_fit(plan, lane, c.batch.own)
         for i in range(size):
             row(c.cov, i)[i] += row(c.batch.own, 0)[i]
     else:

@@ -5,7 +5,6 @@ cimport numpy as cnp
 
 from tagi_cy._kernels.core.arrays cimport copy_rows, from_row, read, slot_table, table_of, write
 from tagi_cy._kernels.core.plan cimport Plan
-from tagi_cy._kernels.core.state cimport Slot
 from tagi_cy._kernels.core.workspace cimport (
     VARIANCES, Needs, Workspace, block_rows, borrow, lanes_for, run_lanes,
 )
@@ -35,16 +34,32 @@ cdef bint write_noise(const Job* job, Pass* p, Py_ssize_t first) noexcept nogil:
     return total < (3e38 if p.kernels.itemsize == 4 else 1e308)
 
 
-cdef inline void calibrate(
-    const double* factors, Slot* slot, Py_ssize_t rows, cython.floating* _
+cdef inline void calibrate_rows(
+    const double* table, const Slot* x, const Slot* slot, Py_ssize_t rows, cython.floating* _
 ) noexcept nogil:
-    """An output whose parameters are fixed stays certain."""
-    cdef const double* added = factors + slot.width
-    cdef Py_ssize_t i, j
+    cdef Py_ssize_t i, j, size = slot.width
+    cdef const double* low = table + 3 * size
+    cdef const double* high = low + x.width
+    cdef double beyond, squares, added
     for i in range(rows):
+        point, squares = <cython.floating*>(x.mean + i * x.row_step), 0
+        for j in range(x.width):
+            if point[j] < low[j] or point[j] > high[j]:
+                beyond = max(low[j] - point[j], point[j] - high[j]) * high[x.width + j]
+                squares += beyond * beyond
         var = <cython.floating*>(slot.var + i * slot.row_step)
-        for j in range(slot.width):
-            var[j] = <cython.floating>(factors[j] * var[j] + added[j] * (var[j] > 0))
+        for j in range(size):
+            added = table[size + j] + table[2 * size + j] * squares
+            var[j] = <cython.floating>(table[j] * var[j] + added * (var[j] > 0))
+
+
+cdef void calibrate(const double* table, const Pass* p, const Slot* slot) noexcept nogil:
+    """The slot's variances, at the inputs in slot 0. An output whose parameters are fixed stays
+    certain."""
+    if p.kernels.itemsize == 4:
+        calibrate_rows(table, p.slots, slot, p.rows, <float*>NULL)
+    else:
+        calibrate_rows(table, p.slots, slot, p.rows, <double*>NULL)
 
 
 cdef void predict_task(void* job_, Py_ssize_t index, int thread) noexcept nogil:
@@ -62,10 +77,8 @@ cdef void predict_task(void* job_, Py_ssize_t index, int thread) noexcept nogil:
         slot_table(p, output, slot.mean), 0, NULL, from_row(job.mean, first), p.rows, slot.width
     )
     if slot.var != NULL:
-        if job.calibration != NULL and p.kernels.itemsize == 4:
-            calibrate(job.calibration, slot, p.rows, <float*>NULL)
-        elif job.calibration != NULL:
-            calibrate(job.calibration, slot, p.rows, <double*>NULL)
+        if job.calibration != NULL:
+            calibrate(job.calibration, p, slot)
         finite &= write_noise(job, p, first) & copy_rows(
             slot_table(p, output, slot.var), 0, NULL, from_row(job.var, first), p.rows, slot.width
         )
