@@ -16,7 +16,7 @@ from tagi_cy._core.runs import Columns
 from tagi_cy._runtime.blas import serial_blas
 from tagi_cy._utils.progress import progress_bar
 from tagi_cy._utils.types import Array, Indices
-from tagi_cy.studies._failures import Chance, failure_chance
+from tagi_cy.studies._failures import Border, Chance, failure_chance
 from tagi_cy.studies._function import STEP, Exact, Function
 from tagi_cy.studies._inputs import Inputs
 from tagi_cy.studies._space import Space
@@ -232,6 +232,17 @@ class Study:
 
     def works(self, x: Array) -> np.ndarray:
         return self.success(x, cautious=False) >= 0.5
+
+    @property
+    def has_border(self) -> bool:
+        """Whether the failures are learned from runs, which leave their border somewhat open."""
+        return isinstance(self.failure_chance, Border)
+
+    def regions(self, x: Array) -> np.ndarray:
+        """(n, R): where it works by the likeliest border, and then by each plausible one."""
+        if not isinstance(self.failure_chance, Border):
+            return self.works(x)[:, None]
+        return np.column_stack([self.works(x), self.failure_chance.regions(x)])
 
     def check_range(self, x: Array, what: str) -> None:
         if len(x) == 0 or not self.judges:

@@ -1,6 +1,6 @@
 """The probability that outputs pass their thresholds."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, override
 
@@ -36,7 +36,7 @@ class Exceedance(Result):
     ----------
     probability : float
     interval : pair of float
-        At 95%, from epistemic uncertainty and sampling error.
+        At 95%, from epistemic uncertainty, an open border of failed runs, and sampling error.
     error : float
         The sampling error alone, at 95%.
     point : ndarray or None
@@ -99,9 +99,10 @@ def _read_thresholds(given: Any, output: Key | None, names: Sequence[str]) -> di
 
 
 def failing_points(
-    margins: Margins, inputs: Inputs, n: int, seed: list[int]
-) -> tuple[Array, Array]:
-    """Normal coordinates at which some mode fails, and weights that sum to that probability.
+    margins: Margins, inputs: Inputs, n: int, seeds: list[list[int]]
+) -> Iterator[tuple[Array, Array]]:
+    """For each seed: normal coordinates at which some mode fails, and weights that sum to that
+    probability.
 
     Levels of the greatest margin could follow one mode and lose another that is steeper. So each
     is sampled alone, and a point at which several fail is shared among them.
@@ -110,17 +111,22 @@ def failing_points(
     for all the modes are about as accurate.
     """
     pilot = margins(inputs.sample(1 if inputs.restricted else PILOT, "sobol"))
-    if not inputs.restricted and np.mean(pilot.max(axis=1) > 0) >= CHAIN**-2:
-        u = normal_points(sobol_engine(len(inputs), seed), 2 * n)
-        u = u[margins(inputs.weighted(u)[0]).max(axis=1) > 0]
-        return u, np.full(len(u), 0.5 / n)
-    points, weights = [], []
-    for mode in range(pilot.shape[1]):
-        chance, u = subset_simulation(lambda x, k=mode: margins(x)[:, k], inputs, n, [*seed, mode])  # type: ignore[misc]
-        counts = np.sum(margins(inputs.weighted(u)[0]) > 0, axis=1) if len(u) else np.ones(0)
-        points.append(u)
-        weights.append(chance / np.maximum(counts * len(u), len(u)))
-    return np.vstack(points), np.concatenate(weights)
+    is_common = not inputs.restricted and np.mean(pilot.max(axis=1) > 0) >= CHAIN**-2
+
+    def of_mode(mode: int, seed: list[int]) -> tuple[Array, Array]:
+        chance, u = subset_simulation(lambda x: margins(x)[:, mode], inputs, n, [*seed, mode])
+        is_alone = pilot.shape[1] == 1 or len(u) == 0
+        counts = np.ones(len(u)) if is_alone else np.sum(margins(inputs.weighted(u)[0]) > 0, axis=1)
+        return u, chance / (counts.clip(1) * len(u))
+
+    for seed in seeds:
+        if is_common:
+            u = normal_points(sobol_engine(len(inputs), seed), 2 * n)
+            u = u[margins(inputs.weighted(u)[0]).max(axis=1) > 0]
+            yield u, np.full(len(u), 0.5 / n)
+        else:
+            points, weights = zip(*(of_mode(k, seed) for k in range(pilot.shape[1])), strict=True)
+            yield np.vstack(points), np.concatenate(weights)
 
 
 def _nearest(margin: Callable[[Array], Array], inputs: Inputs, u: Array) -> Array:
@@ -239,32 +245,35 @@ class _System:
         return self.margins(self.study.model.predict(x).at_score(scores, noise=False))
 
     def _epistemic(self, probability: float) -> Array:
-        """The 95% range over posterior draws. Hardly any fails outside a wider region. Comparing
-        each with the mean function on the same points cancels that region's sampling error."""
-        study, seed = self.study, self.seed
-        u, weights = failing_points(self.at_worst, self.inputs, 2**13, [seed, REPLICATES])
+        """The 95% range over posterior draws, each within every plausible border of failed runs.
+        Hardly any fails outside a wider region. Comparing each with the mean function on the same
+        points cancels that region's sampling error."""
+        study, seed, inputs, sizes = self.study, self.seed, self.inputs, np.ones(1)
+        if study.has_border:
+            inputs = inputs.within(lambda x: study.regions(x).any(axis=1))
+            sizes = study.regions(inputs.sample(4096, "sobol")).mean(axis=0).clip(1 / 4096)
+        ((u, weights),) = failing_points(self.at_worst, inputs, 2**13, [[seed, REPLICATES]])
         if len(u) == 0:
             return np.full(2, probability)
         some = slice(None, None, 1 + len(u) // (1024 if study.is_field else 4096))
-        x, weights = (
-            self.inputs.weighted(u[some])[0],
-            weights[some] * weights.sum() / weights[some].sum(),
-        )
-        shares = []
+        x, shares = inputs.weighted(u[some])[0], []
+        weights = study.regions(x).T * weights[some] * weights.sum() / weights[some].sum()
+        weights /= sizes[:, None]
         for draw in range(DRAWS):
-            shares.append(
-                weights @ (self.margins(study.model.draw(seed + draw)(x)).max(axis=1) > 0)
-            )
+            fails = self.margins(study.model.draw(seed + draw)(x)).max(axis=1) > 0
+            shares.append(weights @ fails)
             study.report(0.6 + 0.4 * draw / DRAWS)
-        base = self.at_mean(x).max(axis=1) > 0
-        unit = probability / (weights @ base) if base.sum() >= 100 else 1
+        base = weights[0] * (self.at_mean(x).max(axis=1) > 0)
+        unit = probability / base.sum() if np.count_nonzero(base) >= 100 else 1
         return np.asarray(unit * np.quantile(shares, [0.025, 0.975], method="weibull"))
 
     def result(self, event: str) -> Exceedance:
         study, inputs, estimates = self.study, self.inputs, np.zeros(REPLICATES)
         found: Array = np.empty((0, len(inputs)))
-        for replicate in range(REPLICATES):
-            u, weights = failing_points(self.at_mean, inputs, POINTS, [self.seed, replicate])
+        seeds = [[self.seed, k] for k in range(REPLICATES)]
+        for replicate, (u, weights) in enumerate(
+            failing_points(self.at_mean, inputs, POINTS, seeds)
+        ):
             estimates[replicate], found = weights.sum(), max(found, u, key=len)
             study.report(0.6 * (replicate + 1) / REPLICATES)
         probability = min(float(estimates.mean()), 1.0)

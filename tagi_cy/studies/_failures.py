@@ -8,9 +8,10 @@ prior's size. So a sharp border is followed, and failures that come at random gi
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
-lazy from scipy.special import expit, log_expit
+lazy from scipy.special import expit, log_expit, logit
 
 from tagi_cy._core.attempts import Attempts
 from tagi_cy._utils import validation as check
@@ -78,36 +79,64 @@ class _Posterior:
         return np.hstack(kept[WARM_UP:])
 
 
-@dataclass(frozen=True)
-class Border:
-    """The classifier, which is a `Chance`. The log odds of failure are basis(x) scaling weights."""
+class _Classifier(NamedTuple):
+    """The log odds of failure are basis(x, length) scaling weights."""
 
-    basis: Callable[[Array], Array]
+    length: float
     scaling: Array
     posterior: _Posterior
+
+
+@dataclass(frozen=True)
+class Border:
+    """It is a `Chance`, by the first of the classifiers, which has the most evidence."""
+
+    basis: Callable[[Array, float], Array]
+    classifiers: list[_Classifier]
 
     def __call__(self, x: Array, cautious: bool) -> Array:
         """A cautious chance is averaged over the weights' posterior, by MacKay's approximation. It
         is nearer to one half where the runs leave the border open."""
-        mode, root = (self.scaling @ each for each in self.posterior.laplace[1:])
+        length, scaling, posterior = self.classifiers[0]
+        mode, root = (scaling @ each for each in posterior.laplace[1:])
         odds = np.empty(len(x))
         for rows in check.slabs(len(x), 8 * len(mode)):
-            odds[rows] = (basis := self.basis(x[rows])) @ mode[:, 0]
+            odds[rows] = (basis := self.basis(x[rows], length)) @ mode[:, 0]
             if cautious:
                 odds[rows] /= np.sqrt(1 + np.pi / 8 * np.sum((basis @ root) ** 2, axis=1))
         return np.asarray(expit(odds))
 
-    @property
-    def is_flat(self) -> bool:
-        """Whether the chance is one constant, as when failures come at random."""
-        return not self.scaling[:-1].any()
+    @functools.cached_property
+    def _drawn(self) -> dict[float, tuple[Array, Array]]:
+        """By length: draws of the weights, and the log odds of failure up to which each says that
+        the simulator works. As in `Study.works`, it does where its chance is at least half the
+        best among the runs. Each classifier has draws in proportion to its evidence: a few
+        failures may have come at random, or may mark a region."""
+        logs = np.array([each.posterior.laplace[0] for each in self.classifiers])
+        totals = np.cumsum(np.exp(logs - logs[0]))
+        counts = np.diff(np.rint(CHAINS * KEPT * totals / totals[-1]), prepend=0).astype(int)
+        found: dict[float, list[Array]] = {}
+        for (length, scaling, posterior), count in zip(self.classifiers, counts, strict=True):
+            if count:
+                weights = posterior.draws[:, -count:]
+                best = expit(-posterior.features @ weights).max(axis=0)
+                found.setdefault(length, []).append(
+                    np.vstack([scaling @ weights, -logit(best / 2)])
+                )
+        tables = {length: np.hstack(parts) for length, parts in found.items()}
+        return {length: (table[:-1], table[-1]) for length, table in tables.items()}
 
     def regions(self, x: Array) -> np.ndarray:
-        """(n, draws): whether the simulator works at x, by each draw of the weights. As in
-        `Study.works`, it does where its chance is at least half the best among the runs."""
-        weights = self.posterior.draws
-        best = expit(-self.posterior.features @ weights).max(axis=0)
-        return np.asarray(expit(-self.basis(x) @ (self.scaling @ weights)) >= best / 2)
+        """(n, draws): whether the simulator works at x, by each plausible border."""
+        result = np.empty((len(x), CHAINS * KEPT), bool)
+        for rows in check.slabs(len(x), 8 * CHAINS * KEPT):
+            result[rows] = np.hstack(
+                [
+                    self.basis(x[rows], length) @ weights <= most
+                    for length, (weights, most) in self._drawn.items()
+                ]
+            )
+        return result
 
 
 @functools.lru_cache(4)
@@ -149,6 +178,7 @@ def failure_chance(attempts: Attempts, categorical: tuple[int, ...]) -> Border:
         features = basis(z, length) @ whitening
         for size in SIZES:
             std = np.append(np.full(len(whitening) - 1, size), np.hypot(size, 3))
-            options.append((_Posterior(features * std, failed, counts), length, whitening * std))
-    posterior, length, scaling = max(options, key=lambda option: option[0].laplace[0])
-    return Border(lambda x: basis(encoded(x) - middle, length), scaling, posterior)
+            posterior = _Posterior(features * std, failed, counts)
+            options.append(_Classifier(length, whitening * std, posterior))
+    options.sort(key=lambda option: -option.posterior.laplace[0])
+    return Border(lambda x, length: basis(encoded(x) - middle, length), options)

@@ -17,7 +17,6 @@ from tagi_cy._utils import validation as check
 from tagi_cy._utils.points import normal_points, sobol_engine, square_root, unit_points
 from tagi_cy._utils.types import Array, Indices
 from tagi_cy.studies._checks import FIELD_SHARE, MOST_OUTPUTS, Study
-from tagi_cy.studies._failures import Border
 from tagi_cy.studies._fixed_network import fixed_network
 from tagi_cy.studies._function import Function
 from tagi_cy.studies._inputs import Inputs
@@ -26,8 +25,6 @@ from tagi_cy.studies._sampling import GAVE_UP, Goal, Rows, error_of, model_error
 
 LEVELS = 0.025, 0.5, 0.975
 FIELD_POINTS = 2**18  # the most for a field
-# The draws of a border all have one kernel, whose choice is uncertain too. This leaves about 95%.
-BORDER_LEVEL = 0.98
 
 
 class Propagation(Result):
@@ -260,11 +257,11 @@ def _by_points(
 def _border_error(study: Study, inputs: Inputs, seed: int) -> float:
     """Of a mean or a std, over that std: how far it moves among the regions in which the simulator
     may work. A field's comes from evenly spaced outputs."""
-    if not isinstance(border := study.failure_chance, Border) or border.is_flat:
+    if not study.has_border:
         return 0
     x = inputs.within(None).sample(4096, "sobol", seed=seed)
     outputs = slice(None, None, 1 + (study.model.n_outputs - 1) // MOST_OUTPUTS)
-    regions = np.column_stack([study.works(x), border.regions(x)])
+    regions = study.regions(x)
     x, regions = x[regions.any(axis=1)], regions[regions.any(axis=1)]
     y = np.vstack(
         [
@@ -279,7 +276,7 @@ def _border_error(study: Study, inputs: Inputs, seed: int) -> float:
     moves = np.maximum(abs(means), abs(stds - stds[0]))[1:] / (
         stds[0] + 1e-9 * abs(centre) + 1e-150
     )
-    return study.worst(np.quantile(moves, BORDER_LEVEL, axis=0))
+    return study.worst(np.quantile(moves, 0.95, axis=0))
 
 
 def _matched(x: Array) -> tuple[Array, Array]:

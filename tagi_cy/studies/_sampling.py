@@ -34,14 +34,30 @@ def error_of(estimates: Array) -> Array:
     return np.asarray(STUDENT * estimates.std(axis=0, ddof=1) / REPLICATES**0.5)
 
 
+def _scatter(centre: Array, *draws: Array) -> Array:
+    return np.asarray(2.13 * np.sqrt(np.mean((np.array(draws) - centre) ** 2, axis=0)))
+
+
 def model_error(study: Study, seed: int, estimate: Callable[[Rows], Array]) -> Array | float:
     """The 95% error that epistemic uncertainty leaves in what `estimate` finds of a function: the
     draws' results less the mean's, at the same points."""
     if study.is_exact:
         return 0.0
-    centre = estimate(study.model.predict_mean)
-    others = np.array([estimate(study.model.draw(seed + k)) for k in range(DRAWS)])
-    return np.asarray(2.13 * np.sqrt(np.mean((others - centre) ** 2, axis=0)))
+    draws = (study.model.draw(seed + k) for k in range(DRAWS))
+    return _scatter(*map(estimate, (study.model.predict_mean, *draws)))
+
+
+def border_error(
+    study: Study, inputs: Inputs, estimate: Callable[[Inputs], Array]
+) -> Array | float:
+    """The same of an open border of failures, from the inputs within each plausible one."""
+    if not study.has_border:
+        return 0.0
+
+    def within(share: float) -> Inputs:
+        return inputs.within(lambda x: (each := study.regions(x))[:, int(share * each.shape[1])])
+
+    return _scatter(*map(estimate, [inputs, *map(within, (np.arange(DRAWS) + 0.5) / DRAWS)]))
 
 
 def resampled(logs: Array, n: int, rng: np.random.Generator) -> Indices:

@@ -21,7 +21,7 @@ from tagi_cy.studies._closed_form import ClosedForm
 from tagi_cy.studies._function import Function
 from tagi_cy.studies._inputs import Inputs, jitter
 from tagi_cy.studies._result import Table
-from tagi_cy.studies._sampling import Goal, Rows, error_of, model_error, refine
+from tagi_cy.studies._sampling import Goal, Rows, border_error, error_of, model_error, refine
 from tagi_cy.studies._shares import FIELD_COST, MOST_EVALUATIONS, Groups, Shares
 
 MOST_CLOSED, MOST_NESTED = 12, 6  # groups, of which every subset is taken
@@ -76,14 +76,14 @@ class Effects(Shares):
 
         control = None
         if inputs.independent and not closed:
-            pilot = self._sums(study.mean, unit_points(sobol_engine(self._width, seed), 32))
+            pilot = self._sums(study.mean, inputs, self._few_points(32))
             control = self._control_for(study.mean, inputs, abs(self._normalised(pilot)))
         known = control.effects(self._owners) if control else np.zeros(1)
 
         def sums(u: Array, _: object) -> Array:
             if closed:
                 return len(u) * exactly(*_along(u[:, :count]))[None]
-            found = self._sums(study.mean, u)
+            found = self._sums(study.mean, inputs, u)
             if control:
                 keys, a, b = np.split(u, [count, count + width], axis=1)
                 found += len(u) * known - self._chains(control, keys, a, b, control.points)
@@ -118,21 +118,25 @@ class Effects(Shares):
     def _normalised(self, parts: Array) -> Array:
         return self._shares(parts, parts.sum(axis=-2, keepdims=True))
 
-    def _sums(self, function: Callable[[Array], Any], u: Array) -> Array:
+    def _few_points(self, count: int) -> Array:
+        return unit_points(sobol_engine(self._width, self._seed), count)
+
+    def _sums(self, function: Callable[[Array], Any], inputs: Inputs, u: Array) -> Array:
         """(G, Y), from uniform points (n, G + 2 X)."""
 
         def centred(x: Array) -> Array:
             return np.asarray(function(x).reshape(len(x), -1) - self._centre)
 
-        keys, a, b = np.split(u, [len(self.names), len(self.names) + len(self._inputs)], axis=1)
-        if not self._inputs.restricted:
-            return self._chains(centred, keys, a, b, self._inputs.from_unit)
+        keys, a, b = np.split(u, [len(self.names), len(self.names) + len(inputs)], axis=1)
+        if not inputs.restricted:
+            return self._chains(centred, keys, a, b, inputs.from_unit)
         count = len(self.names)
         subsets, weights = _every_subset(count) if count <= MOST_NESTED else _along(keys[:1])
         inner = unit_points(sobol_engine(a.shape[1], self._seed), INNER // 2)
         shifts = np.stack([b, np.random.default_rng(u[0].view(np.uint64)).random(b.shape)])
         points = ndtri(((shifts[:, :, None] + inner) % 1).clip(1e-12))
-        left = [self._left(centred, known[self._owners], ndtri(a), points) for known in subsets]
+        outer = ndtri(a)
+        left = [self._left(centred, inputs, each[self._owners], outer, points) for each in subsets]
         return np.asarray(-len(u) * weights @ left)
 
     def _chains(self, function: Rows, keys: Array, a: Array, b: Array, points: Rows) -> Array:
@@ -156,15 +160,17 @@ class Effects(Shares):
         gains = -np.diff((y - y[-1]) ** 2, axis=0) / 2
         return np.asarray(gains[ranks.T, np.arange(n)].sum(axis=1))
 
-    def _left(self, function: Rows, known: np.ndarray, outer: Array, inner: Array) -> Array:
+    def _left(
+        self, function: Rows, inputs: Inputs, known: np.ndarray, outer: Array, inner: Array
+    ) -> Array:
         """(Y,): E var(Y | the known inputs), for inputs with weights. The inner points (2, n, K, X)
         come in two independent halves, so that the product of their means has no bias."""
         if known.all():
             return np.zeros(len(self._centre))
-        usual = self._inputs.order()
+        usual = inputs.order()
         order = usual[np.argsort(~known[usual], kind="stable")]
         u = np.where(known, outer[:, None], inner)
-        x, logs = self._inputs.weighted(u.reshape(-1, len(known)), order)
+        x, logs = inputs.weighted(u.reshape(-1, len(known)), order)
         if logs.max() == -np.inf:
             raise ValueError("Shapley effects cannot be sampled under these constraints.")
         weights, y = np.exp(logs - logs.max()), np.zeros((len(x), len(self._centre)))
@@ -177,16 +183,25 @@ class Effects(Shares):
         return np.asarray(squares.sum(axis=0) / totals.sum())
 
     @functools.cached_property
-    def _model_errors(self) -> Array | float:
-        size = 16 if self._inputs.restricted else 1 << min(self._block, 512).bit_length() - 1
-        u = unit_points(sobol_engine(self._width, self._seed), size)
-        return model_error(
-            self._study, self._seed, lambda f: self._normalised(self._sums(f, u) / size)
+    def _model_errors(self) -> Array:
+        study, inputs = self._study, self._inputs
+        u = self._few_points(
+            16 if inputs.restricted else 1 << min(self._block, 512).bit_length() - 1
+        )
+
+        def estimate(function: Rows, inputs: Inputs) -> Array:
+            return self._normalised(self._sums(function, inputs, u) / len(u))
+
+        return np.asarray(
+            np.hypot(
+                model_error(study, self._seed, lambda function: estimate(function, inputs)),
+                border_error(study, inputs, lambda within: estimate(study.mean, within)),
+            )
         )
 
     @functools.cached_property
     def interval(self) -> tuple[Any, ...]:
-        """(low, high) at 95%, from epistemic uncertainty and the computation's error."""
+        """(low, high) at 95%, from the model's uncertainty and the computation's error."""
         ends = self._interval(self._effects, self._errors, self._model_errors)
         return tuple(map(self._by_output, ends))
 

@@ -107,6 +107,34 @@ def test_the_error_counts_a_border_that_the_runs_leave_open():
     assert errors[1] < 0.015
 
 
+@pytest.mark.filterwarnings("ignore:.* outside the training data")
+def test_a_probability_and_a_posterior_count_an_open_border():
+    """All that pass the threshold lie where no run does, beyond the likeliest border."""
+    x, line = np.r_[0:0.5:30j, 0.9:1:6j], tg.Inputs([stats.uniform()])
+    net = dense([1, 1]).fit(x[:, None], np.where(x < 0.8, x, np.nan), 0.01, skip_failed=True)
+    first = net.layers[0]
+    first.weight_mean, first.bias_mean, first.weight_var, first.bias_var = 1, 0, 0, 0
+    result = tg.exceedance(net, line, 0.75)
+    assert result.probability == 0
+    assert 0.05 / 0.8 < result.interval[1] < 0.2
+    assert abs(tg.infer_inputs(net, 0.78, line, 0.005).mean.item() - 0.78) < 0.005
+
+
+@pytest.mark.slow
+def test_shapley_intervals_count_an_open_border():
+    x = np.random.default_rng(0).random((400, 2))
+    truth, widths = tg.shapley(lambda x: np.where(x[:, 0] < 0.8, x.sum(1), np.nan), SQUARE), []
+    for rows in x[(x[:, 0] < 0.5) | (x[:, 0] > 0.9)][:40], x:
+        y = np.where(rows[:, 0] < 0.8, rows.sum(axis=1), np.nan)
+        net = dense([2, 1]).fit(rows, y, 0.01, skip_failed=True)
+        first = net.layers[0]
+        first.weight_mean, first.bias_mean, first.weight_var, first.bias_var = 1, 0, 0, 0
+        low, high = tg.shapley(net, SQUARE).interval
+        assert np.all((low < truth.effects) & (truth.effects < high))
+        widths.append(np.max(high - low))
+    assert widths[1] < widths[0] / 2
+
+
 @pytest.mark.slow
 def test_the_error_holds_the_truth_over_designs():
     truth, held = runaway(SQUARE.sample(2**16, "sobol")), []
