@@ -146,10 +146,14 @@ def predicts_itself(own: Array, regressed: Array, true: Array) -> np.ndarray:
     )
 
 
-def signal_projector(coordinates: Array, z: Array) -> tuple[Array, int]:
+def signal_projector(
+    coordinates: Array, z: Array, weights: Array | None = None
+) -> tuple[Array, int]:
     """The projector (n, n) that takes white noise out of the runs, and the dimensions that it
-    drops. It keeps the coordinates, and what they leave above Gavish and Donoho's threshold."""
-    span = np.linalg.qr(np.column_stack([np.ones(len(z)), coordinates]))[0]
+    drops. It keeps the coordinates, and what they leave above Gavish and Donoho's threshold.
+    `weights` are the runs' precisions, without which a noisy run would pass for signal."""
+    roots = np.ones((len(z), 1)) if weights is None else np.sqrt(weights / weights.max())[:, None]
+    span, z = np.linalg.qr(np.hstack([roots, roots * coordinates]))[0], roots * z
     count = min(len(z), z.shape[1] + 1) - span.shape[1]
     if count < 4:
         return np.eye(len(z)), 0
@@ -161,7 +165,7 @@ def signal_projector(coordinates: Array, z: Array) -> tuple[Array, int]:
     medians = np.polyval([0.56, -0.95, 1.82, 1.43], shape)
     axes, sizes, _ = np.linalg.svd(left, full_matrices=False)
     span = np.hstack([span, axes[:, sizes > medians * np.median(sizes[:count]) + 1e-2]])
-    return span @ span.T, len(z) - span.shape[1]
+    return (span / roots) @ (span * roots).T, len(z) - span.shape[1]
 
 
 def _anchors(z: Array, count: int) -> Indices:

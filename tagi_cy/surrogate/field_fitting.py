@@ -161,8 +161,9 @@ class _Level:
             options.append((np.sum((blind[0] @ z - z[:n]) ** 2), blind, final))
         _, (self.blind, self.projected), self.final = min(options, key=lambda option: option[0])
         # (own,): how much of each run's noise variance stays in the loadings, at a typical point.
-        self.leverage = np.mean((true @ self.final[:-1, :n] + self.final[-1, :n]) ** 2, axis=0)
-        self.signal, self.n_dropped = signal_projector(true, z[:n])
+        shares = true @ self.final[:-1, :n] + self.final[-1, :n]
+        self.leverage, self.precision = np.average(shares**2, 0, precision), precision
+        self.signal, self.n_dropped = signal_projector(true, z[:n], precision)
         self.runs = leading_runs(self._residuals(sampled)[-1])
 
     def _residuals(self, outputs: Indices) -> tuple[Array, ...]:
@@ -170,7 +171,7 @@ class _Level:
         uncalibrated variances, and their residuals from the signal, also over those stds."""
         z, n, anchors = self.latent(outputs), len(self.own.x), self.projection.anchors
         loadings, mean, clean = self.final @ z, self.blind @ z, self.signal @ z[:n]
-        truncation = np.mean((self.projected @ z - clean) ** 2, axis=0)
+        truncation = np.average((self.projected @ z - clean) ** 2, 0, self.precision)
         white = np.sum((z[:n] - clean) ** 2, axis=0) / max(self.n_dropped, 1)
         _, here, which = np.intersect1d(outputs, anchors, return_indices=True)
         which += self.projection.components.shape[1]

@@ -192,6 +192,7 @@ def test_a_noisy_fields_intervals_hold_its_noise_free_values(noise):
     p = quick(x, y, None if noise == "learned" else std, members=1).predict(NEW)
     errors = p.mean - bump(NEW)
     assert np.mean(errors**2 < 1.96**2 * p.epistemic_var) > 0.92
+    assert np.mean(p.epistemic_var) < 3**2 * np.mean(errors**2)
     assert np.sqrt(np.mean(errors**2)) < (0.04 if noise == "by row" else 0.09)
 
 
