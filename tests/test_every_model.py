@@ -94,6 +94,12 @@ def test_a_row_does_not_depend_on_the_others(kind):
     assert answer(model, x[:0]).shape == whole[:0].shape
 
 
+@pytest.mark.parametrize("kind", KINDS[:-1])
+def test_draws_together_are_those_of_their_seeds(kind):
+    model = trained(kind)
+    assert_close(model.draws([7, 2])(X), np.array([model.draw(k)(X) for k in (7, 2)]), 1e-9)
+
+
 @every_model
 @pytest.mark.slow
 def test_memory_stays_flat_and_many_rows_need_little(kind):

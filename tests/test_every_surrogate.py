@@ -87,6 +87,12 @@ def test_rows_are_independent_and_columns_go_by_name(kind):
 
 
 @every_kind
+def test_draws_together_are_those_of_their_seeds(kind):
+    model, x = trained(kind), table(kind, NEW * [2, 1, 1])
+    assert_close(model.draws([7, 2])(x), np.array([model.draw(k)(x) for k in (7, 2)]), 1e-9)
+
+
+@every_kind
 def test_a_bad_number_is_located_and_changes_nothing(kind):
     model, (x, y, more) = trained(kind), runs(kind)
     before, x[3, 1] = answer(model), np.inf

@@ -2,7 +2,7 @@
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
@@ -282,6 +282,22 @@ class Model(ABC):
         callable
             From x (n, X) to the noise-free outputs. It can be called again at new points.
         """
+
+    def draws(self, seeds: Sequence[int]) -> Callable[[ArrayLike], Array]:
+        """Several functions of `draw` at once. A surrogate's share most of their work.
+
+        Parameters
+        ----------
+        seeds : sequence of int
+            Which ones.
+
+        Returns
+        -------
+        callable
+            From x (n, X) to their outputs, along a new first axis.
+        """
+        functions = [self.draw(seed) for seed in seeds]
+        return lambda x: np.array([function(x) for function in functions])
 
     @property
     def seed(self) -> int:

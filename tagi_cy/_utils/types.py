@@ -1,11 +1,13 @@
 """Names for the types that appear throughout."""
 
+from collections.abc import Sequence
 from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
 Array = NDArray[np.floating[Any]]
+type Generators = Sequence[np.random.Generator]  # one for each draw
 Indices = NDArray[np.int64]
 Names = tuple[str, ...] | None
 Rule = Literal["linear", "lambda", "exact"]

@@ -60,8 +60,8 @@ class OfModel(Beliefs):
     @override
     def correlations(self, x: Array) -> Callable[[int], Array]:
         """They come from a few draws, so they fade with distance, which gives them full rank."""
-        responses, model = self.responses, self.responses.study.model
-        draws = np.array([responses.scaled(model.draw(self.seed + k)(x)) for k in range(DRAWS)])
+        responses = self.responses
+        draws = np.array([*map(responses.scaled, responses.study.drawn(x, self.seed, DRAWS))])
         moves = (
             (draws - responses.mean(x))[..., : responses.n_goals].sum(axis=2).clip(-1e100, 1e100)
         )

@@ -22,6 +22,7 @@ from tagi_cy.studies._inputs import Inputs
 from tagi_cy.studies._space import Space
 
 PROBES = 512
+DRAWN_NUMBERS = 2**22
 OUR_FILES = os.path.dirname(__file__), contextlib.__file__[:-1]  # a warning points past these
 # A note is due if that share of the inputs lies beyond the runs by that much of their range.
 OUTSIDE = (0.25, 0.1, "far outside"), (0.05, 0.5, "outside")
@@ -261,6 +262,16 @@ class Study:
 
     def mean(self, x: Array) -> Array:
         return self.model.predict_mean(x).reshape(len(x), -1).astype(float, copy=False)
+
+    def drawn(self, x: Array, seed: int, count: int) -> Iterator[Array]:
+        """Each of that many draws, from that seed on."""
+        for seeds in self.seeds_together(seed, count, len(x)):
+            yield from self.model.draws(seeds)(x).reshape(len(seeds), len(x), -1)
+
+    def seeds_together(self, seed: int, count: int, n_rows: int) -> Iterator[range]:
+        """In parts whose draws at that many rows fit in memory."""
+        size = max(DRAWN_NUMBERS // (n_rows * self.model.n_outputs + 1), 1)
+        return (range(seed, seed + count)[k : k + size] for k in range(0, count, size))
 
     def moments(self, x: Array) -> tuple[Array, ...]:
         """The mean, the epistemic variance and the noise variance."""

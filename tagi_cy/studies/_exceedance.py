@@ -259,10 +259,9 @@ class _System:
         x, shares = inputs.weighted(u[some])[0], []
         weights = study.regions(x).T * weights[some] * weights.sum() / weights[some].sum()
         weights /= sizes[:, None]
-        for draw in range(DRAWS):
-            fails = self.margins(study.model.draw(seed + draw)(x)).max(axis=1) > 0
-            shares.append(weights @ fails)
-            study.report(0.6 + 0.4 * draw / DRAWS)
+        for y in study.drawn(x, seed, DRAWS):
+            shares.append(weights @ (self.margins(y).max(axis=1) > 0))
+            study.report(0.6 + 0.4 * len(shares) / DRAWS)
         base = weights[0] * (self.at_mean(x).max(axis=1) > 0)
         unit = probability / base.sum() if np.count_nonzero(base) >= 100 else 1
         return np.asarray(unit * np.quantile(shares, [0.025, 0.975], method="weibull"))

@@ -150,11 +150,11 @@ class Likelihood:
 
     def learn_modes(self, u: Array, seed: int) -> None:
         """From how the model's draws differ from its mean at those points."""
-        rows, model = self._rows(self.inputs(u)[0]), self.study.model
+        rows = self._rows(self.inputs(u)[0])
         if len(self.target) == 1 or not self.variances(u).correlated.any():
             return
         mean = self._measured(self.study.mean(rows))
-        moves = np.array([self._measured(model.draw(seed + k)(rows)) - mean for k in range(DRAWS)])
+        moves = np.array([self._measured(y) - mean for y in self.study.drawn(rows, seed, DRAWS)])
         moves /= np.sqrt(len(u) * np.sum(moves**2, axis=0)) + 1e-300
         _, sizes, axes = np.linalg.svd(moves.reshape(-1, len(self.target)), full_matrices=False)
         self.modes = (axes.T * sizes)[:, : min(np.sum(sizes**2 > NUGGET / 10), MOST_MODES)]

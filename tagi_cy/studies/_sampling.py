@@ -38,13 +38,37 @@ def _scatter(centre: Array, *draws: Array) -> Array:
     return np.asarray(2.13 * np.sqrt(np.mean((np.array(draws) - centre) ** 2, axis=0)))
 
 
+def _of_each(estimate: Callable[[Rows], Array], draws: Rows, count: int) -> list[Array]:
+    """An estimate asks every function for the same points in the same order. So the first finds the
+    values of all the draws, and the others read theirs."""
+    kept = list[Array]()
+
+    def first(x: Array) -> Array:
+        kept.append(draws(x))
+        return np.asarray(kept[-1][0])
+
+    def later(k: int) -> Rows:
+        values = iter(kept)
+        return lambda _: next(values)[k]
+
+    return [estimate(first), *(estimate(later(k)) for k in range(1, count))]
+
+
 def model_error(study: Study, seed: int, estimate: Callable[[Rows], Array]) -> Array | float:
     """The 95% error that epistemic uncertainty leaves in what `estimate` finds of a function: the
     draws' results less the mean's, at the same points."""
     if study.is_exact:
         return 0.0
-    draws = (study.model.draw(seed + k) for k in range(DRAWS))
-    return _scatter(*map(estimate, (study.model.predict_mean, *draws)))
+    sizes = list[int]()
+
+    def mean(x: Array) -> Array:
+        sizes.append(len(x))
+        return study.model.predict_mean(x)
+
+    results = [estimate(mean)]
+    for seeds in study.seeds_together(seed, DRAWS, sum(sizes)):
+        results += _of_each(estimate, study.model.draws(seeds), len(seeds))
+    return _scatter(*results)
 
 
 def border_error(

@@ -18,13 +18,13 @@ import numpy as np
 
 from tagi_cy._runtime.threads import parallel_map
 from tagi_cy._utils import validation as check
-from tagi_cy._utils.types import Array, State
+from tagi_cy._utils.types import Array, Generators, State
 from tagi_cy.surrogate.data import Data, Job
 from tagi_cy.surrogate.member import Member, restore_member, scaled_difference_var
 from tagi_cy.surrogate.settings import Settings
 
-# Of x: the mean and one random deviation from it, each (n, Y).
-Draw = Callable[[Array], tuple[Array, Array]]
+# Of x: the mean (n, Y), and random deviations from it (draws, n, Y).
+Draws = Callable[[Array], tuple[Array, Array]]
 
 
 class Seat(NamedTuple):
@@ -185,14 +185,18 @@ class Committee:
         )
         return np.asarray(np.sum(var + (scales[0] * first - scales[1] * second) ** 2, axis=0))
 
-    def draw(self, rng: np.random.Generator) -> Draw:
-        deviations = [member.deviation(rng) if member else None for member in self._has_variance]
-        leanings = rng.normal(size=self.rule.weights.shape)
+    def draws(self, rngs: Generators) -> Draws:
+        deviations = [member.deviations(rngs) if member else None for member in self._has_variance]
+        leanings = np.array([rng.normal(size=self.rule.weights[:, 0].shape) for rng in rngs])
 
         def values(x: Array) -> tuple[Array, Array]:
             mean, scales, dissent = self._parts(self._means(x))
-            own = self.stacked([each(x) if each else None for each in deviations], len(x))
-            return mean, np.sum(scales * own + leanings * dissent, axis=0)
+            total = np.einsum("dky,kny->dny", leanings, dissent)
+            scales = np.broadcast_to(scales, dissent.shape)
+            for seat, slot, each in zip(self.seats, self.slots, deviations, strict=True):
+                if each:
+                    total[..., seat.outputs] += scales[slot, :, seat.outputs] * each(x)
+            return mean, total
 
         return values
 

@@ -7,7 +7,7 @@ from typing import Self, final
 import numpy as np
 
 from tagi_cy._network import Network
-from tagi_cy._utils.types import Array, Indices, State
+from tagi_cy._utils.types import Array, Generators, Indices, State
 from tagi_cy.surrogate.data import Data, HeldOut, Job
 from tagi_cy.surrogate.folds import Folds, all_but
 from tagi_cy.surrogate.layerwise import stack_of
@@ -88,12 +88,12 @@ class Diagonal(Member):
             + growth**2 * (other**2 @ variances)
         )
 
-    def deviation(self, rng: np.random.Generator) -> Function:
-        moves = rng.normal(0, np.sqrt(self._output_layer[1]))
+    def deviations(self, rngs: Generators) -> Function:
+        moves = np.array([rng.normal(0, np.sqrt(self._output_layer[1])) for rng in rngs])
 
         def evaluate(x: Array) -> Array:
             phi, scale = self._basis(x)
-            return np.asarray(phi @ moves.T * scale)
+            return np.asarray(phi @ moves.mT * scale)
 
         return evaluate
 

@@ -13,7 +13,7 @@ from typing import final, override
 import numpy as np
 
 from tagi_cy._utils import validation as check
-from tagi_cy._utils.types import Array, Indices, State
+from tagi_cy._utils.types import Array, Generators, Indices, State
 from tagi_cy.surrogate.basis import Projection
 from tagi_cy.surrogate.fitted import Fitted
 from tagi_cy.surrogate.predictor import Predictor
@@ -87,19 +87,19 @@ class Field(Predictor):
         return (total * self.transform.slopes(mean @ self.loadings + self.offset)[..., None] ** 2,)
 
     @override
-    def latent_draw(self, rng: np.random.Generator) -> Callable[[Array], Array]:
+    def latent_draws(self, rngs: Generators) -> Callable[[Array], Array]:
         """Each mode is weighed by one coordinate's deviation over its std. Those beyond the
         coordinates' number have constant weights."""
         assert self.modes is not None
-        draw, (modes, rest) = self.inner.draw(rng), np.split(self.modes, [len(self.loadings)])
-        constant = rng.normal(size=len(rest)) @ rest
+        draws, (modes, rest) = self.inner.draws(rngs), np.split(self.modes, [len(self.loadings)])
+        constants = np.array([[rng.normal(size=len(rest))] for rng in rngs]) @ rest
 
         def values(x: Array) -> Array:
             mean, var, noise, *_ = self.inner.moments(x)
-            scores = ((draw(x)[0] - mean) / (np.sqrt(var) + 1e-300))[:, : len(modes)]
+            scores = ((draws(x) - mean) / (np.sqrt(var) + 1e-300))[..., : len(modes)]
             std = np.sqrt(self._variances(var, noise)[0])
             return np.asarray(
-                mean @ self.loadings + self.offset + std * (scores @ modes + constant)
+                mean @ self.loadings + self.offset + std * (scores @ modes + constants)
             )
 
         return values

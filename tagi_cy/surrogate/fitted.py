@@ -12,7 +12,7 @@ import numpy as np
 
 from tagi_cy._core.model import Layerwise
 from tagi_cy._utils import validation as check
-from tagi_cy._utils.types import Array, Indices, State
+from tagi_cy._utils.types import Array, Generators, Indices, State
 from tagi_cy.layers import Activation
 from tagi_cy.surrogate.calibration import Calibration
 from tagi_cy.surrogate.committee import Committee
@@ -163,21 +163,23 @@ class Fitted(Predictor):
         return (var,)
 
     @override
-    def latent_draw(self, rng: np.random.Generator) -> Callable[[Array], Array]:
-        draw, size = self.committee.draw(rng), np.sqrt(self.calibration.epistemic)
-        shift = rng.normal(0, np.sqrt(self.calibration.flat))
-        unseen = rng.normal(0, np.sqrt(self.gaps.variances)) if self.gaps else np.zeros(0)
-        below = self._guide.latent_draw(rng) if self._guide else None
+    def latent_draws(self, rngs: Generators) -> Callable[[Array], Array]:
+        draws, size = self.committee.draws(rngs), np.sqrt(self.calibration.epistemic)
+        shifts = np.array([[rng.normal(0, np.sqrt(self.calibration.flat))] for rng in rngs])
+        unseen = [rng.normal(0, np.sqrt(self.gaps.variances)) for rng in rngs] if self.gaps else []
+        below = self._guide.latent_draws(rngs) if self._guide else None
 
         def values(x: Array) -> Array:
-            mean, deviation = draw(rows := self.encode(x))
-            deviation = (size * deviation + shift) * self._stretch(x, rows)
+            mean, deviations = draws(rows := self.encode(x))
+            deviations = (size * deviations + shifts) * self._stretch(x, rows)
             if self.gaps is not None:
-                deviation += self.gaps(rows) @ unseen
+                deviations += self.gaps(rows) @ np.array(unseen)
             if self.modes is not None:
                 std = np.sqrt(self._own(x, rows)[1]) + 1e-300
-                deviation = std * ((deviation / std)[:, : len(self.modes)] @ self.modes)
-            return (self.committee.mean(self._rows(x, below(x))) if below else mean) + deviation
+                deviations = std * ((deviations / std)[..., : len(self.modes)] @ self.modes)
+            if below:
+                mean = np.array([self.committee.mean(self._rows(x, each)) for each in below(x)])
+            return mean + deviations
 
         return values
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from tagi_cy._network import Network
 from tagi_cy._runtime.threads import map_rows
-from tagi_cy._utils.types import Array, Indices, State
+from tagi_cy._utils.types import Array, Generators, Indices, State
 from tagi_cy.surrogate.data import Data, HeldOut, Job
 from tagi_cy.surrogate.folds import Folds, all_but, fold_numbers
 from tagi_cy.surrogate.layerwise import fixed_network, stack_of
@@ -118,10 +118,11 @@ class LastLayer(Member):
     def layered(self) -> Layered:
         return Layered([self.stack] + ([] if self.trend is None else [[self.trend.matrix]]))
 
-    def deviation(self, rng: np.random.Generator) -> Function:
+    def deviations(self, rngs: Generators) -> Function:
         bases, variances, _ = self.output
-        moves = each_output(rng.normal(0, np.sqrt(variances)), bases.transpose(0, 2, 1))
-        return lambda x: self.features(x) @ moves.T
+        stds, turned = np.sqrt(variances), bases.transpose(0, 2, 1)
+        moves = np.array([each_output(rng.normal(0, stds), turned) for rng in rngs])
+        return lambda x: self.features(x) @ moves.mT
 
     def description(self) -> Description:
         bases, variances, _ = self.output

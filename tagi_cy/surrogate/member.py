@@ -11,7 +11,7 @@ import numpy as np
 
 from tagi_cy._network import Network
 from tagi_cy._utils import validation as check
-from tagi_cy._utils.types import Array, State
+from tagi_cy._utils.types import Array, Generators, State
 from tagi_cy.surrogate.data import TINY, Data, HeldOut, Job
 from tagi_cy.surrogate.folds import Folds
 from tagi_cy.surrogate.schedule import Rounds
@@ -65,8 +65,8 @@ class Member(ABC):
         """The variance of f(a) − f(b)."""
 
     @abstractmethod
-    def deviation(self, rng: np.random.Generator) -> Function:
-        """One draw from the posterior, less the mean."""
+    def deviations(self, rngs: Generators) -> Function:
+        """(draws, n, W): a draw from the posterior for each generator, less the mean."""
 
     @property
     def variance_work(self) -> int:

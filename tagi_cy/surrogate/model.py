@@ -437,9 +437,11 @@ class Surrogate(SavedModel):
         callable
             From x (n, X) to the noise-free outputs. It can be called again at new points.
         """
-        fitted, columns = self._fitted, self._columns
-        values = fitted.draw(np.random.default_rng(check.whole_number(seed, "seed", least=0)))
-        return lambda x: fitted.over_rows(values, x, columns, self.n_threads)[0]
+        values = self.draws([seed])
+        return lambda x: values(x)[0]
+
+    def draws(self, seeds: Sequence[int]) -> Callable[[ArrayLike], Array]:
+        return self._fitted.draws_over_rows(seeds, self._columns, self.n_threads)
 
     def validate(
         self,

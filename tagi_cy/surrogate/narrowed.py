@@ -1,10 +1,9 @@
 """Some of a field's outputs, as a model for the studies."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import final, override
 
-import numpy as np
 from numpy.typing import ArrayLike
 
 from tagi_cy._core.model import Model
@@ -58,5 +57,9 @@ class Narrowed(Model):
 
     @override
     def draw(self, seed: int) -> Callable[[ArrayLike], Array]:
-        values = self._field.draw(np.random.default_rng(seed))
-        return lambda x: self._over_rows(values, x)
+        values = self.draws([seed])
+        return lambda x: values(x)[0]
+
+    @override
+    def draws(self, seeds: Sequence[int]) -> Callable[[ArrayLike], Array]:
+        return self._field.draws_over_rows(seeds, self._columns, self.n_threads)

@@ -17,7 +17,7 @@ from tagi_cy._kernels.laplace.linearise import Linearisation, warp
 from tagi_cy._runtime.simd import instruction_set, kernel_table
 from tagi_cy._runtime.threads import check_cancelled
 from tagi_cy._utils import validation as check
-from tagi_cy._utils.types import Array, State
+from tagi_cy._utils.types import Array, Generators, State
 from tagi_cy.layers import Activation
 from tagi_cy.surrogate.data import LEAST_NOISE, STEP, TINY, Data, Job, Rows
 from tagi_cy.surrogate.layerwise import between, fixed_network
@@ -239,12 +239,12 @@ class SmallNetwork(Member):
         change = (self.by_parameters(a) - self.by_parameters(b)) @ self.factor.T
         return np.asarray(np.sum(change**2, axis=1, keepdims=True))
 
-    def deviation(self, rng: np.random.Generator) -> Function:
+    def deviations(self, rngs: Generators) -> Function:
         """J δ with δ ~ N(0, Σ). It is linearised because good fits lie in a narrow, curved valley,
         which parameters drawn from Σ would leave."""
         assert self.factor is not None
-        move = rng.normal(size=len(self.theta)) @ self.factor
-        return lambda x: (self.by_parameters(x) @ move)[:, None]
+        moves = np.array([rng.normal(size=len(self.theta)) for rng in rngs]) @ self.factor
+        return lambda x: (moves @ self.by_parameters(x).T)[..., None]
 
     @property
     def variance_work(self) -> int:

@@ -14,7 +14,7 @@ from tagi_cy._results import Prediction
 from tagi_cy._runtime.blas import serial_blas
 from tagi_cy._runtime.threads import map_rows
 from tagi_cy._utils import validation as check
-from tagi_cy._utils.types import Array, State
+from tagi_cy._utils.types import Array, Generators, State
 from tagi_cy.layers import Activation
 from tagi_cy.surrogate.table import Table
 from tagi_cy.surrogate.transform import Transform
@@ -25,9 +25,12 @@ type RowFunction = Callable[[Array], tuple[Array, ...]]
 LEAST_BLOCK = 1024  # rows that repay a thread
 
 
-def _outcomes(transform: Transform, latent: Sequence[Array], score: Any, noise: bool) -> Array:
-    values = latent[0] + score * np.sqrt(latent[1] + noise * latent[2])
+def _restored(transform: Transform, values: Array) -> Array:
     return transform.restore(values.reshape(-1, len(transform.scaling.scale))).reshape(values.shape)
+
+
+def _outcomes(transform: Transform, latent: Sequence[Array], score: Any, noise: bool) -> Array:
+    return _restored(transform, latent[0] + score * np.sqrt(latent[1] + noise * latent[2]))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,7 +75,8 @@ class Predictor(ABC):
         """The mean, and its derivatives (n, Y, X) by the user's inputs."""
 
     @abstractmethod
-    def latent_draw(self, rng: np.random.Generator) -> Callable[[Array], Array]: ...
+    def latent_draws(self, rngs: Generators) -> Callable[[Array], Array]:
+        """(draws, n, Y): one for each generator. They share most of the work."""
 
     @abstractmethod
     def jacobian_var(self, x: Array) -> tuple[Array]: ...
@@ -98,7 +102,7 @@ class Predictor(ABC):
         return [*(self.lower.levels if self.lower else ()), self]
 
     def over_rows(
-        self, function: RowFunction, x: Any, columns: Columns, n_threads: int | None
+        self, function: RowFunction, x: Any, columns: Columns, n_threads: int | None, draws: int = 0
     ) -> tuple[Array, ...]:
         table = columns.rows(x, "x", self.widths[0])
         check.require_finite(table, "x", columns.input_names)
@@ -114,7 +118,8 @@ class Predictor(ABC):
         least = LEAST_BLOCK // (
             1 if function == self.mean else 16 if function == self.jacobian_var else 4
         )
-        most = max(2**20 // self.row_size, min(32, 2**23 // self.row_size + 1))
+        size = self.row_size + draws * self.widths[1]
+        most = max(2**20 // size, min(32, 2**23 // size + 1))
         with serial_blas:
             return map_rows(
                 run, table, min(max(len(table) // 64, least), 4 * least, most), n_threads
@@ -159,10 +164,24 @@ class Predictor(ABC):
         mean, slopes = self.latent_jacobian(x)
         return (slopes * self.transform.slopes(mean)[..., None],)
 
-    def draw(self, rng: np.random.Generator) -> RowFunction:
+    def draws(self, rngs: Generators) -> Callable[[Array], Array]:
         with serial_blas:
-            latent = self.latent_draw(rng)
-        return lambda x: (self.transform.restore(latent(x)),)
+            latent = self.latent_draws(rngs)
+        return lambda x: _restored(self.transform, latent(x))
+
+    def draws_over_rows(
+        self, seeds: Sequence[int], columns: Columns, n_threads: int | None
+    ) -> Callable[[Any], Array]:
+        rngs = [np.random.default_rng(check.whole_number(k, "seed", least=0)) for k in seeds]
+        draws = self.draws(rngs)
+
+        def values(x: Any) -> Array:
+            (by_row,) = self.over_rows(
+                lambda rows: (draws(rows).swapaxes(0, 1),), x, columns, n_threads, len(rngs)
+            )
+            return (by_row[..., 0] if columns.flat else by_row).swapaxes(0, 1)
+
+        return values
 
     def state(self) -> State:
         fields = {name: getattr(self, name) for name in self.__dataclass_fields__}

@@ -19,7 +19,7 @@ from tagi_cy._kernels.laplace.gauss_newton import inverse_factor
 from tagi_cy._runtime.simd import kernel_table
 from tagi_cy._runtime.threads import map_rows
 from tagi_cy._utils import validation as check
-from tagi_cy._utils.types import Array, State
+from tagi_cy._utils.types import Array, Generators, State
 from tagi_cy.surrogate.data import Data, Job, Rows, some_of
 from tagi_cy.surrogate.folds import first_of_each
 from tagi_cy.surrogate.hyperparameters import Covariance, Hyperparameters, learn
@@ -203,18 +203,22 @@ class Process(Member):
         missed = scaled_difference_var(stds, (one, one), -2 * np.expm1(-apart / 2))
         return (self._weights_var(s[:, None] * first - t[:, None] * second) + missed)[:, None]
 
-    def deviation(self, rng: np.random.Generator) -> Function:
+    def deviations(self, rngs: Generators) -> Function:
         """The missed part is a stationary process of random cosines, scaled to its variance."""
         assert self.factor is not None
-        move = rng.normal(size=len(self.weights)) @ self.factor
-        frequencies = rng.normal(size=(self.centres.shape[1], FREQUENCIES))
-        phases = rng.uniform(0, 2 * np.pi, FREQUENCIES)
+        moves = np.array([rng.normal(size=len(self.weights)) for rng in rngs]) @ self.factor
+        frequencies = [rng.normal(size=(self.centres.shape[1], FREQUENCIES)) for rng in rngs]
+        phases = [rng.uniform(0, 2 * np.pi, (FREQUENCIES, 1)) for rng in rngs]
 
         def values(x: Array) -> Array:
             features, _, slope, missed = self._features(x)
-            waves = np.cos(self._places(features) @ frequencies + phases).sum(axis=1)
-            latent = features @ move + np.sqrt(2 / FREQUENCIES * missed) * waves
-            return np.asarray(slope * latent)[:, None]
+            places = self._places(features).T
+            waves = [
+                np.cos(each.T @ places + phase).sum(axis=0)
+                for each, phase in zip(frequencies, phases, strict=True)
+            ]
+            latent = moves @ features.T + np.sqrt(2 / FREQUENCIES * missed) * waves
+            return np.asarray(slope * latent)[..., None]
 
         return values
 

@@ -7,7 +7,7 @@ from typing import Self, final
 import numpy as np
 
 from tagi_cy._utils import validation as check
-from tagi_cy._utils.types import Array, Indices, State
+from tagi_cy._utils.types import Array, Generators, Indices, State
 from tagi_cy.surrogate.data import Data, Job, Rows
 from tagi_cy.surrogate.member import Description, Function, Layered, Member, restore_member
 from tagi_cy.surrogate.settings import Settings
@@ -95,9 +95,9 @@ class Screened(Member):
     def difference_var(self, a: Array, b: Array) -> Array:
         return self.inner.difference_var(self.screen(a), self.screen(b))
 
-    def deviation(self, rng: np.random.Generator) -> Function:
-        deviation = self.inner.deviation(rng)
-        return lambda x: deviation(self.screen(x))
+    def deviations(self, rngs: Generators) -> Function:
+        deviations = self.inner.deviations(rngs)
+        return lambda x: deviations(self.screen(x))
 
     @property
     def variance_work(self) -> int:

@@ -131,7 +131,7 @@ def test_leaving_a_row_out_is_conditioning_without_it():
 def test_draws_have_the_variance_of_values_and_differences_far_from_the_centres_too():
     process, rng = conditioned(2, 1)[1], np.random.default_rng(4)
     a = np.array([[0.1, 0.2], [1.2, -1.1], [3, 2]])
-    draws = np.array([process.deviation(rng)(np.vstack([a, a + 0.01])) for _ in range(3000)])
+    draws = process.deviations([rng] * 3000)(np.vstack([a, a + 0.01]))
     np.testing.assert_allclose(draws[:, :3].var(axis=0), process.moments(a)[1], rtol=0.1)
     change = (draws[:, :3] - draws[:, 3:]).var(axis=0)
     np.testing.assert_allclose(change, process.difference_var(a, a + 0.01), rtol=0.1)
