@@ -93,6 +93,20 @@ def test_draws_together_are_those_of_their_seeds(kind):
 
 
 @every_kind
+def test_attending_to_one_output_leaves_its_results_as_they_are(kind):
+    model, x = trained(kind), NEW * [2, 1, 1]
+    twin = model._attending(np.array([1]))
+    for call in (
+        lambda m: m.predict_mean(x),
+        lambda m: m.predict(x).std,
+        lambda m: m.jacobian(x),
+        lambda m: m.jacobian_var(x),
+        lambda m: m.draw(3)(x),
+    ):
+        assert_close(call(twin)[:, 1], call(model)[:, 1], 1e-12)
+
+
+@every_kind
 def test_a_bad_number_is_located_and_changes_nothing(kind):
     model, (x, y, more) = trained(kind), runs(kind)
     before, x[3, 1] = answer(model), np.inf

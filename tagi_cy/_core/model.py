@@ -214,6 +214,10 @@ class Model(ABC):
         """
         return None
 
+    def _attending(self, outputs: Indices) -> Model:
+        """A model of the same shape that may save work by being right in those outputs alone."""
+        return self
+
     @property
     def fidelities(self) -> tuple[int, ...]:
         """The levels of the training runs, from the lowest, if they had any."""

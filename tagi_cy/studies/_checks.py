@@ -162,9 +162,14 @@ class Study:
     def focused(self, outputs: Indices) -> tuple[Study, Indices]:
         """A study that is cheaper if only those outputs are wanted, and their places in it."""
         if (model := self.model.narrowed(outputs)) is None:
-            return self, outputs
+            return self.attending(outputs), outputs
         names = [self.output_names[k] for k in outputs.tolist()]
         return replace(self, model=model, output_names=names), np.arange(len(outputs))
+
+    def attending(self, outputs: Indices) -> Study:
+        """The same, if they are to keep their places."""
+        model = self.model._attending(outputs)
+        return self if model is self.model else replace(self, model=model)
 
     def on_output(self, key: int | str | None) -> tuple[Study, int]:
         study, places = self.focused(np.array([position(key, self.output_names, "output")]))

@@ -25,7 +25,8 @@ DRAWS = 80
 MOST_MODES = 8  # of a series system, that are each sampled alone
 FAR = 1e9  # stds, which stand for endlessly many
 type Key = int | str
-type Margins = Callable[[Array], Array]  # of x: (n, modes), positive where a mode fails
+# Of x: (n, modes), positive where a mode fails. If a mode is given, only its own column counts.
+type Margins = Callable[[Array, int | None], Array]
 
 
 @dataclass(frozen=True, repr=False)
@@ -110,19 +111,21 @@ def failing_points(
     A level's chains cost 2n evaluations for each mode. If one level would do, 2n Sobol' points
     for all the modes are about as accurate.
     """
-    pilot = margins(inputs.sample(1 if inputs.restricted else PILOT, "sobol"))
+    pilot = margins(inputs.sample(1 if inputs.restricted else PILOT, "sobol"), None)
     is_common = not inputs.restricted and np.mean(pilot.max(axis=1) > 0) >= CHAIN**-2
 
+    def failing_modes(u: Array) -> Array:
+        return np.asarray(np.sum(margins(inputs.weighted(u)[0], None) > 0, axis=1))
+
     def of_mode(mode: int, seed: list[int]) -> tuple[Array, Array]:
-        chance, u = subset_simulation(lambda x: margins(x)[:, mode], inputs, n, [*seed, mode])
+        chance, u = subset_simulation(lambda x: margins(x, mode)[:, mode], inputs, n, [*seed, mode])
         is_alone = pilot.shape[1] == 1 or len(u) == 0
-        counts = np.ones(len(u)) if is_alone else np.sum(margins(inputs.weighted(u)[0]) > 0, axis=1)
-        return u, chance / (counts.clip(1) * len(u))
+        return u, chance / (len(u) * (np.ones(len(u)) if is_alone else failing_modes(u).clip(1)))
 
     for seed in seeds:
         if is_common:
             u = normal_points(sobol_engine(len(inputs), seed), 2 * n)
-            u = u[margins(inputs.weighted(u)[0]).max(axis=1) > 0]
+            u = u[failing_modes(u) > 0]
             yield u, np.full(len(u), 0.5 / n)
         else:
             points, weights = zip(*(of_mode(k, seed) for k in range(pilot.shape[1])), strict=True)
@@ -219,7 +222,9 @@ class _System:
         seed: int,
     ) -> None:
         self.inputs, self.signs, self.series, self.seed = inputs, signs, series, seed
+        self.by_mode = series and len(limits) <= MOST_MODES
         self.study, self.outputs = study.focused(np.array(list(limits)))
+        self.studies = [self.study.attending(k) for k in self.outputs[:MOST_MODES, None]]
         self.thresholds = np.array(list(limits.values()))
         y = self.study.mean(inputs.sample(256, "random"))[:, self.outputs]
         varies = np.ptp(y, axis=0) > 0
@@ -232,17 +237,20 @@ class _System:
         y = y.reshape(len(y), -1)[:, self.outputs]
         each = (y - self.thresholds) / self.scales
         each = np.where(y == self.constants, np.where(each > 0, FAR, -FAR), each)
-        if self.series and len(self.outputs) <= MOST_MODES:
+        if self.by_mode:
             return np.asarray(each)
         return np.asarray((np.max if self.series else np.min)(each, axis=1, keepdims=True))
 
-    def at_mean(self, x: Array) -> Array:
-        return self.margins(self.study.mean(x))
+    def _study_of(self, mode: int | None) -> Study:
+        return self.studies[mode] if self.by_mode and mode is not None else self.study
 
-    def at_worst(self, x: Array) -> Array:
+    def at_mean(self, x: Array, mode: int | None = None) -> Array:
+        return self.margins(self._study_of(mode).mean(x))
+
+    def at_worst(self, x: Array, mode: int | None) -> Array:
         scores = np.zeros(self.study.model.n_outputs)
         scores[self.outputs] = 3 * self.signs
-        return self.margins(self.study.model.predict(x).at_score(scores, noise=False))
+        return self.margins(self._study_of(mode).model.predict(x).at_score(scores, noise=False))
 
     def _epistemic(self, probability: float) -> Array:
         """The 95% range over posterior draws, each within every plausible border of failed runs.
@@ -252,7 +260,7 @@ class _System:
         if study.has_border:
             inputs = inputs.within(lambda x: study.regions(x).any(axis=1))
             sizes = study.regions(inputs.sample(4096, "sobol")).mean(axis=0).clip(1 / 4096)
-        ((u, weights),) = failing_points(self.at_worst, inputs, 2**13, [[seed, REPLICATES]])
+        ((u, weights),) = failing_points(self.at_worst, inputs, 2**12, [[seed, REPLICATES]])
         if len(u) == 0:
             return np.full(2, probability)
         some = slice(None, None, 1 + len(u) // (1024 if study.is_field else 4096))

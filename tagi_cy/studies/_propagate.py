@@ -99,7 +99,7 @@ class Propagation(Result):
 
     def _outcomes(self, outputs: Indices) -> Array:
         study, places = self._study.focused(outputs)
-        whole = study is self._study or len(self._cov) <= MOST_OUTPUTS
+        whole = study.model.n_outputs == len(self._cov) or len(self._cov) <= MOST_OUTPUTS
         return self._every_outcome[:, outputs] if whole else self._sampled(study)[:, places]
 
     def _quantile(self, levels: ArrayLike, count: int) -> Any:

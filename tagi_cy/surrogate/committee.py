@@ -100,6 +100,7 @@ class Committee:
     seats: tuple[Seat, ...]
     reach: Array  # (kinds, Y)
     disagreement: float = 1  # the factor on it in the variance
+    wanted: frozenset[int] | None = None  # the outputs whose members are run, if not all
 
     @functools.cached_property
     def slots(self) -> list[int]:
@@ -135,17 +136,26 @@ class Committee:
                 table[slot, :, seat.outputs] = part
         return table
 
+    @functools.cached_property
+    def _running(self) -> list[Member | None]:
+        every, wanted = range(self.widths[1]), self.wanted
+        return [
+            seat.member if wanted is None or not wanted.isdisjoint(every[seat.outputs]) else None
+            for seat in self.seats
+        ]
+
     def _means(self, x: Array) -> Array:
-        return self.stacked([seat.member.mean(x) for seat in self.seats], len(x))
+        return self.stacked([each.mean(x) if each else None for each in self._running], len(x))
 
     @functools.cached_property
     def _has_variance(self) -> list[Member | None]:
-        return [seat.member if seat.variance_weight.any() else None for seat in self.seats]
+        pairs = zip(self._running, self.seats, strict=True)
+        return [member if seat.variance_weight.any() else None for member, seat in pairs]
 
     def _moments(self, x: Array) -> tuple[Array, Array]:
         pairs = [
-            member.moments(x) if member else (seat.member.mean(x), None)
-            for seat, member in zip(self.seats, self._has_variance, strict=True)
+            whole.moments(x) if whole else (member.mean(x) if member else None, None)
+            for member, whole in zip(self._running, self._has_variance, strict=True)
         ]
         means, variances = (self.stacked(part, len(x)) for part in zip(*pairs, strict=True))
         return means, variances
@@ -171,8 +181,9 @@ class Committee:
         """The mean, and its derivatives (n, Y, X)."""
         means, total = self._means(x), np.zeros((len(x), *self.widths[::-1]))
         slopes = self.rule.slopes(means)[..., None]
-        for seat, slot in zip(self.seats, self.slots, strict=True):
-            total[:, seat.outputs] += slopes[slot, :, seat.outputs] * seat.member.jacobian(x)
+        for seat, slot, member in zip(self.seats, self.slots, self._running, strict=True):
+            if member:
+                total[:, seat.outputs] += slopes[slot, :, seat.outputs] * member.jacobian(x)
         return self.rule.mean(means), total
 
     def difference_var(self, a: Array, b: Array, scales: tuple[Array, Array]) -> Array:

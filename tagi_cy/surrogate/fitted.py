@@ -5,7 +5,7 @@ of the fidelity below.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import final, override
 
 import numpy as np
@@ -50,6 +50,10 @@ class Fitted(Predictor):
     @property
     def _guide(self) -> Fitted | None:
         return self.lower if len(self.guided) else None
+
+    def attending(self, outputs: frozenset[int] | None) -> Fitted:
+        """With only those outputs' members at work, so that its other results mean nothing."""
+        return replace(self, committee=replace(self.committee, wanted=outputs))
 
     def _rows(self, x: Array, below: Array) -> Array:
         return np.ascontiguousarray(np.hstack([self.encoder(x), below[:, self.guided]]))
@@ -164,6 +168,8 @@ class Fitted(Predictor):
 
     @override
     def latent_draws(self, rngs: Generators) -> Callable[[Array], Array]:
+        if self.committee.wanted is not None:  # the modes mix all the outputs' deviations
+            return self.attending(None).latent_draws(rngs)
         draws, size = self.committee.draws(rngs), np.sqrt(self.calibration.epistemic)
         shifts = np.array([[rng.normal(0, np.sqrt(self.calibration.flat))] for rng in rngs])
         unseen = [rng.normal(0, np.sqrt(self.gaps.variances)) for rng in rngs] if self.gaps else []

@@ -362,6 +362,13 @@ class Surrogate(SavedModel):
     def narrowed(self, outputs: Indices) -> Model | None:
         return Narrowed(self, field, outputs) if isinstance(field := self._fitted, Field) else None
 
+    def _attending(self, outputs: Indices) -> Model:
+        if not isinstance(fitted := self._fitted, Fitted):
+            return self
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self), _result=fitted.attending(frozenset(outputs.tolist())))
+        return twin
+
     def jacobian(self, x: ArrayLike) -> Array:
         return self._over_rows(self._fitted.jacobian, x)[0]
 
