@@ -6,6 +6,7 @@ import gc
 import multiprocessing
 import pickle
 import signal
+import tempfile
 import threading
 import tracemalloc
 import warnings
@@ -24,8 +25,9 @@ import tagi_cy as tg
 
 SURROGATES = ["full", "last_layer", "diagonal"]
 NETWORKS = ["Network", "layers", "imported"]
+FOREIGN = [pytest.param(kind, marks=pytest.mark.slow) for kind in ("torch", "onnx")]
 KINDS = [*NETWORKS, *SURROGATES, *(kind.__name__ for kind in SAMPLED), "Classifier"]
-every_model = pytest.mark.parametrize("kind", KINDS)
+every_model = pytest.mark.parametrize("kind", KINDS + FOREIGN)
 X, Y = toy_data(60)
 
 
@@ -48,11 +50,29 @@ def imported(n_inputs, n_threads=None):
     return net
 
 
+@functools.cache
+def foreign(kind, n_inputs):
+    torch = pytest.importorskip("torch")
+    torch.manual_seed(0)
+    nn, row = torch.nn, torch.zeros(2, n_inputs)
+    module = nn.Sequential(nn.Linear(n_inputs, 7), nn.LayerNorm(7), nn.SiLU(), nn.Linear(7, 2))
+    if kind == "torch":
+        return tg.from_torch(module)
+    pytest.importorskip("onnx")
+    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
+        torch.onnx.export(module, (row,), path := f"{folder}/module.onnx", dynamo=False)
+        return tg.from_onnx(path)
+
+
 def untrained(kind, n_inputs=3, **options):
     if kind == "layers":
         return tg.Network(mixed_layers(n_inputs), **options)
     if kind == "imported":
         return imported(n_inputs, **options)
+    if kind in ("torch", "onnx"):
+        net = copy.deepcopy(foreign(kind, n_inputs))
+        net.n_threads = options.get("n_threads")
+        return net
     if kind in SURROGATES:
         small = {"members": 2, "hidden": 5} if kind == "full" else {}
         return tg.Surrogate(kind, iterations=3, **small, **options)
@@ -252,7 +272,7 @@ def test_threads_may_share_it_and_the_hosts_state_survives(kind):
     assert np.float64(1e-300) * np.float64(1e-20) > 0  # denormals are not flushed
 
 
-@pytest.mark.parametrize("kind", NETWORKS)
+@pytest.mark.parametrize("kind", NETWORKS + FOREIGN)
 def test_every_way_to_propagate_checks_its_inputs_and_matches_their_names(kind):
     frame = pd.DataFrame(X, columns=list("abc"))
     net, mean, mixed = fit(untrained(kind), frame), frame[:1], list("cab")
@@ -304,8 +324,16 @@ def test_a_covariance_too_large_for_any_way_to_propagate_is_refused_with_its_siz
 
 
 @pytest.mark.slow
-def test_ten_thousand_sharp_updates_through_other_layers():
-    layers = [tg.Linear(3, 16), tg.LayerNorm(16), tg.PReLU(16), tg.Linear(16, 2), tg.Softmax()]
+@pytest.mark.parametrize(
+    "inner",
+    [
+        [tg.LayerNorm(16), tg.PReLU(16)],
+        [tg.Mish(), tg.Reshape((8, 2)), tg.ConvTranspose1d(8, 4, 3), tg.TanhGELU(), tg.Flatten()],
+    ],
+    ids=["normalised", "smooth and transposed"],
+)
+def test_ten_thousand_sharp_updates_through_other_layers(inner):
+    layers = [tg.Linear(3, 16), *inner, tg.Linear(16, 2), tg.Softmax()]
     x, share = np.tile(X[:8], (32, 1)), np.tile(0.5 + Y[:8, 0] / 3, 32)
     y = np.column_stack([share, 1 - share])
     net = tg.Network(layers, dtype="float32", n_threads=1)

@@ -2,9 +2,11 @@
 
 import copy
 import functools
+import gc
 import multiprocessing
 import pickle
 import signal
+import sys
 import threading
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
@@ -104,6 +106,40 @@ def test_attending_to_one_output_leaves_its_results_as_they_are(kind):
         lambda m: m.draw(3)(x),
     ):
         assert_close(call(twin)[:, 1], call(model)[:, 1], 1e-12)
+
+
+@pytest.mark.parametrize("kind", [MIXED, *SLOW[:2]])
+@pytest.mark.parametrize("columns", [0, slice(1), slice(2)], ids=["(n,)", "(n, 1)", "(n, m)"])
+@pytest.mark.slow
+def test_std_has_the_shape_of_the_mean(kind, columns):
+    x, y, more = runs(kind)
+    more = {key: a[:, columns] if key == "gradients" else a for key, a in more.items()}
+    model = fit(kind, x, y[:, columns], more)
+    for n in 1, 2, 5:
+        p = model.predict(table(kind, NEW[:n]))
+        assert p.std.shape == p.mean.shape == y[:n, columns].shape
+
+
+@pytest.mark.slow
+def test_a_fields_std_has_the_shape_of_its_mean():
+    for n in 1, 300:
+        p = trained("field").predict(design(n))
+        assert p.std.shape == p.mean.shape == (n, 300)
+
+
+@every_kind
+@pytest.mark.slow
+def test_ten_thousand_calls_leave_memory_flat(kind):
+    model = trained(kind)
+
+    def blocks_after(calls):
+        for call in range(calls):
+            model.predict(NEW[: 1 + call * 7 % 20])
+        gc.collect()
+        return sys.getallocatedblocks()
+
+    early = blocks_after(100)
+    assert blocks_after(10_000) - early < 1000
 
 
 @every_kind
