@@ -62,6 +62,12 @@ class Ranks:
     def stack(self, rows: NDArray[Any]) -> NDArray[Any]:
         return rows if self.comm is None else np.concatenate(self.large.allgather(rows))
 
+    def ends(self, table: Array) -> tuple[Array, Array]:
+        """Each column's least and greatest value, over the rows of all ranks."""
+        own = table.min(axis=0, initial=np.inf), table.max(axis=0, initial=-np.inf)
+        every = np.array(self.gather(own), float)
+        return every[:, 0].min(axis=0), every[:, 1].max(axis=0)
+
     def own_part(self, count: int) -> slice:
         """Where this rank's rows, which are that many, lie among the stacked ones."""
         first = sum(self.gather(count)[: self.rank])

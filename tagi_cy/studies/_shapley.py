@@ -113,7 +113,7 @@ class Effects(Shares):
         self._effects, self.error = self._normalised(parts.clip(0)), study.worst(self._errors)
         self.effects = self._by_output(self._effects)
         self.aggregated_effects = parts.clip(0).sum(axis=1) / (parts.clip(0).sum() + 1e-300)
-        self._note_if_missed(tolerance)
+        self._note_if_missed(self.error, tolerance)
 
     def _normalised(self, parts: Array) -> Array:
         return self._shares(parts, parts.sum(axis=-2, keepdims=True))

@@ -90,9 +90,9 @@ class Shares(Result):
         half = np.hypot(errors, model_errors)
         return np.asarray(np.clip([shares - half, shares + half], 0, 1))
 
-    def _note_if_missed(self, tolerance: float) -> None:
-        if self.method == BY_POINTS and self.error > tolerance:
-            self._study.note(f"Sampling reached an error of {self.error:.1e} only. {GAVE_UP}")
+    def _note_if_missed(self, error: float, tolerance: float, what: str = "Sampling") -> None:
+        if self.method == BY_POINTS and error > tolerance:
+            self._study.note(f"{what} reached an error of {error:.1e} only. {GAVE_UP}")
 
     def _table(self, kinds: Mapping[str, tuple[str, str]]) -> Table:
         """`kinds` has, by title, the names of the attribute and of its interval."""

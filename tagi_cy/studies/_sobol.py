@@ -25,7 +25,7 @@ from tagi_cy.studies._closed_form import ClosedForm
 from tagi_cy.studies._function import Function
 from tagi_cy.studies._inputs import Inputs
 from tagi_cy.studies._result import Table
-from tagi_cy.studies._sampling import GAVE_UP, Goal, Rows, error_of, model_error, refine
+from tagi_cy.studies._sampling import Goal, Rows, error_of, model_error, refine
 from tagi_cy.studies._shares import FIELD_COST, MOST_EVALUATIONS, Control, Groups, Shares
 
 MOST_INPUTS = 10_600  # half the coordinates that Sobol' points have
@@ -103,7 +103,7 @@ class Indices(Shares):
             self.method = BY_POINTS
             self._sample()
         self.error = study.worst(self._errors)
-        self._note_if_missed(tolerance)
+        self._note_if_missed(self.error, tolerance)
         both = self._both.clip(0, 1).swapaxes(0, 1)
         self.first, self.total = map(self._by_output, both)
         whole = both @ self._variance / (self._variance.sum() + 1e-300)
@@ -234,8 +234,8 @@ class Indices(Shares):
         averages, n = self._refine(_interactions, known, goal, 1)
         scatter, mean = errors(averages[:, None]), self._held(self._study.mean)
         unseen = goal.unseen(mean, self._inputs, scatter, self._variance, n)
-        if (error := self._study.worst(self._widened(scatter, unseen))) > self._tolerance:
-            self._study.note(f"The pairs' shares reached an error of {error:.1e} only. {GAVE_UP}")
+        error = self._study.worst(self._widened(scatter, unseen))
+        self._note_if_missed(error, self._tolerance, "The pairs' shares")
         return self._shares(averages.mean(axis=0), self._variance)
 
     def _few_points(self) -> Array:

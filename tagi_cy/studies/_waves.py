@@ -28,8 +28,10 @@ class Waves:
         cells = inputs.from_unit(np.tile((np.arange(CELLS)[:, None] + 0.5) / CELLS, len(inputs)))
         cells -= cells.mean(axis=0)
         self.cells = (cells / (cells.std(axis=0) + 1e-300)).astype(np.float32)
-        y = y * (np.ptp(y, axis=0) > 0)  # a constant's std is rounding, which is no scale
-        x, held, scale = self.points(u), len(u) // 8, y.std(axis=0) + 1e-300
+        y, x, held = y - y[0], self.points(u), len(u) // 8  # which leaves a constant no rounding
+        y -= y.mean(axis=0)
+        scale = y.std(axis=0)
+        y /= np.where(scale > 0, scale, 1)
         self.network = Ensemble(
             [Linear(len(inputs), UNITS), Sine(), Linear(UNITS, y.shape[1])],
             members=1,
@@ -37,9 +39,9 @@ class Waves:
             learning_rate=0.015,
             dtype="float32",
             n_threads=n_threads,
-        ).fit(x[held:], (y / scale)[held:], 0.1, EPOCHS, 128, progress=False)
-        misfit = np.var(self.network.predict_mean(x[:held]) - (y / scale)[:held], axis=0)
-        self.scale = scale * (misfit < MOST_MISFIT) * (y.std(axis=0) > 0)
+        ).fit(x[held:], y[held:], 0.1, EPOCHS, 128, progress=False)
+        misfit = np.var(self.network.predict_mean(x[:held]) - y[:held], axis=0)
+        self.scale = scale * (misfit < MOST_MISFIT)
         self.fits = bool(self.scale.any())
 
     def points(self, u: Array) -> Array:

@@ -37,9 +37,7 @@ class Extent:
     def of(cls, rows: Array, encoder: Encoder, ranks: Ranks) -> Extent:
         """n runs stop short of each end of their domain by about 1/(n − 1) of their range.
         Held-out runs lie that far out too, so the calibration already speaks for it."""
-        own = rows[:, : len(encoder.floor)]
-        ends = np.array(ranks.gather([own.min(0, initial=np.inf), own.max(0, initial=-np.inf)]))
-        low, high = ends[:, 0].min(axis=0), ends[:, 1].max(axis=0)
+        low, high = ranks.ends(rows[:, : len(encoder.floor)])
         margin = (high - low) / max(ranks.total(len(rows)) - 1, 1)
         constants = np.setdiff1d(np.flatnonzero(encoder.scaling.scale == 0), encoder.labelled)
         low[constants] = high[constants] = values = encoder.scaling.centre[constants]

@@ -71,8 +71,7 @@ def _transforms(table: Table, bounds: Array, job: Job) -> list[Transform]:
     """With no link. And if most outputs allow one, with a link to each bound that no run touches,
     or else to zero."""
     ranks, y = job.ranks, table.y
-    low = np.min(ranks.gather(y.min(axis=0, initial=np.inf)), axis=0)
-    high = np.max(ranks.gather(y.max(axis=0, initial=-np.inf)), axis=0)
+    low, high = ranks.ends(y)
     plain = np.repeat(np.array(OPEN)[:, None], len(low), axis=1)
     ends = np.where([low > bounds[0], high < bounds[1]], bounds, plain)
     free = np.isinf(bounds).all(axis=0)

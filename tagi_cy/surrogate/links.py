@@ -38,8 +38,7 @@ def choose_ends(x: Array, y: Array, bounds: Array, most_tested: int, job: Job) -
         return ends
     some = sample_rows(len(x), ROWS, ranks)
     x, sample = ranks.stack(x[some]), ranks.stack(y[some]).astype(float)
-    low = np.min(ranks.gather(y.min(axis=0, initial=np.inf)), axis=0)
-    high = np.max(ranks.gather(y.max(axis=0, initial=-np.inf)), axis=0)
+    low, high = ranks.ends(y)
     decades = spans_decades(sample) * (low > 0) + spans_decades(-sample) * (high < 0)
     floor = np.where(low > bounds[0], bounds[0], -np.inf)
     ceiling = np.where(high < bounds[1], bounds[1], np.inf)

@@ -43,9 +43,7 @@ class Scaling:
 
     @classmethod
     def of(cls, table: Array, ranks: Ranks) -> Scaling:
-        ends = [[table.min(axis=0), table.max(axis=0)]] if len(table) else []
-        every = np.array([pair for part in ranks.gather(ends) for pair in part], float)
-        low, high = every[:, 0].min(axis=0), every[:, 1].max(axis=0)
+        low, high = ranks.ends(table)
         # A range of numbers that have nearly underflowed would have no inverse.
         varies = high - low > 4 * np.finfo(float).eps * np.maximum(abs(low), abs(high)) + 1e-290
         # Moments of the data on the unit range neither overflow nor cancel.
