@@ -13,6 +13,7 @@ NAMES += ["kriging_accuracy", "accuracy", "regression", "surrogate_speed", "stud
 NAMES += ["sampled_speed", "uncertainty", "convolution", "images", "cluster", "exported"]
 NAMES += ["sweep", "interfaces", "scaling", "variances", "tolerance", "real_data"]
 NAMES += ["calibration", "reliability", "optimisation", "campaigns", "imported", "extrapolation"]
+NAMES += ["features"]
 QUICK = ["kriging_accuracy", "extrapolation", "training", "covariance", "latency", "sampled_speed"]
 
 

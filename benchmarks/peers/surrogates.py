@@ -77,3 +77,9 @@ def sparse_chaos(x: np.ndarray, y: np.ndarray, true_marginals: list) -> Predicto
         results.append(algorithm.getResult())
     model = min(results, key=lambda result: min(result.getErrorHistory())).getMetaModel()
     return lambda points: (np.ravel(model(standard(points))), np.zeros(len(points)))
+
+
+def sklearn_with_failures(x: np.ndarray, y: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
+    """The mean of Kriging on the runs that worked. Where they fail is left to a later study."""
+    model = sklearn_kriging(x[~np.isnan(y)], y[~np.isnan(y)])
+    return lambda points: model(points)[0]

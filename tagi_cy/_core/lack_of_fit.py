@@ -43,10 +43,13 @@ class LackOfFit:
         low, high, rates = self.box
         return np.asarray((x - x.clip(low, high)) * rates)
 
+    def _with(self, squares: Array) -> Array:
+        return np.asarray(self.constant + np.outer(squares, self.growth))
+
     def at(self, x: Array) -> Array:
         """(n, Y): the variance that does not follow the network's own."""
         beyond = self._beyond(x)
-        return self.constant + np.outer(np.einsum("ij,ij->i", beyond, beyond), self.growth)
+        return self._with(np.einsum("ij,ij->i", beyond, beyond))
 
     def averaged(self, mean: Array, var: Array) -> Array:
         """The same over Gaussian inputs. Past each end, E[(m + s z)₊²] = (m² + s²) Φ + m s φ."""
@@ -54,7 +57,7 @@ class LackOfFit:
         m, s = np.array([low - mean, mean - high]) * rates, np.sqrt(var) * rates
         z = m.clip(-40 * s - 1e-300, 40 * s + 1e-300) / (s + 1e-302)
         squares = (m * m + s * s) * ndtr(z) + m * s * np.exp(-z * z / 2) / np.sqrt(2 * np.pi)
-        return self.constant + np.outer(squares.sum(axis=(0, 2)).clip(0), self.growth)
+        return self._with(squares.sum(axis=(0, 2)).clip(0))
 
     def slopes(self, x: Array) -> Array:
         """(n, Y, X): the derivatives of the root of `at`, which a draw multiplies by one number."""

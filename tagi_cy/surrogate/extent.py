@@ -38,7 +38,7 @@ class Extent:
         """n runs stop short of each end of their domain by about 1/(n − 1) of their range.
         Held-out runs lie that far out too, so the calibration already speaks for it."""
         low, high = ranks.ends(rows[:, : len(encoder.floor)])
-        margin = (high - low) / max(ranks.total(len(rows)) - 1, 1)
+        margin = (high - low) / max(int(ranks.total(len(rows))) - 1, 1)
         constants = np.setdiff1d(np.flatnonzero(encoder.scaling.scale == 0), encoder.labelled)
         low[constants] = high[constants] = values = encoder.scaling.centre[constants]
         margin[constants] = ROUNDING * abs(values) + 1e-100

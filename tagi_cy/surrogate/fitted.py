@@ -185,7 +185,7 @@ class Fitted(Predictor):
                 deviations = std * ((deviations / std)[..., : len(self.modes)] @ self.modes)
             if below:
                 mean = np.array([self.committee.mean(self._rows(x, each)) for each in below(x)])
-            return mean + deviations
+            return np.asarray(mean + deviations)
 
         return values
 
