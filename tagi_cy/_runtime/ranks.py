@@ -64,7 +64,8 @@ class Ranks:
 
     def ends(self, table: Array) -> tuple[Array, Array]:
         """Each column's least and greatest value, over the rows of all ranks."""
-        own = table.min(axis=0, initial=np.inf), table.max(axis=0, initial=-np.inf)
+        empty = np.full((2, table.shape[1]), [[np.inf], [-np.inf]])
+        own = np.array([table.min(axis=0), table.max(axis=0)]) if len(table) else empty
         every = np.array(self.gather(own), float)
         return every[:, 0].min(axis=0), every[:, 1].max(axis=0)
 
