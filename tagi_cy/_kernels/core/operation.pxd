@@ -64,6 +64,10 @@ cdef void pass_on(const Pass* p, Py_ssize_t n, char* x, char* out, bint add) noe
 cdef void repeat_gains(
     const Slot* slot, Py_ssize_t first, Py_ssize_t rows, Py_ssize_t to
 ) noexcept nogil
+cdef void sum_channels(
+    const Pass* p, const Slot* slot, Py_ssize_t channels, char* values, char* factors, int power,
+    Matrix out,
+) noexcept nogil
 cdef Matrix ones(const Pass* p) noexcept nogil
 
 

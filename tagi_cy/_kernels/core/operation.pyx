@@ -2,6 +2,7 @@
 
 from libc.string cimport memcpy
 
+from tagi_cy._kernels.core.arrays cimport Table, read, write
 from tagi_cy._kernels.core.parallel cimport run
 from tagi_cy._kernels.core.state cimport advance
 from tagi_cy._kernels.simd.table cimport ROW_BYTES, Kernels, count_blocks, matrix, round_up
@@ -67,6 +68,26 @@ cdef class Operation:
 
     cdef void add_shared(self, Pass* p, Matrix moments, Matrix cov) noexcept nogil:
         """Add what uncertain parameters give to cov's lower triangle, from E[a aᵀ]."""
+
+
+cdef void sum_channels(
+    const Pass* p, const Slot* slot, Py_ssize_t channels, char* values, char* factors, int power,
+    Matrix out,
+) noexcept nogil:
+    """Each channel's sum over the rows and pixels of two of the slot's arrays: the values, times
+    that power of any factors. It is added up in doubles, in the slot's notes."""
+    cdef Table sums = Table(out, p.kernels.itemsize)
+    cdef double* total = <double*>slot.notes
+    cdef Py_ssize_t row, at, c
+    for c in range(channels):
+        total[c] = read(sums, 0, c) if p.continues else 0
+    for row in range(p.rows):
+        at = row * slot.row_step
+        p.kernels.channel_sums(
+            slot.width // channels, channels, values + at, advance(factors, at), power, total
+        )
+    for c in range(channels):
+        write(sums, 0, c, total[c])
 
 
 cdef Matrix ones(const Pass* p) noexcept nogil:

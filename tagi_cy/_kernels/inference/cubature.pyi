@@ -10,6 +10,7 @@ principal: int
 patience: int
 margin: float
 
+def growth_needed(excess: Array, fallen: Array, grown: float, /) -> Array: ...
 def integrate(
     table: object,
     mean: Callable[[Array], tuple[Array, Array]],

@@ -230,18 +230,26 @@ cdef double error_of(const Tally* tally, Py_ssize_t j, double std) noexcept nogi
     return STUDENT * sqrt(max(of_mean, of_std) / (REPLICATES * (REPLICATES - 1)))
 
 
+cdef inline double growth_for(double excess, double fallen, double grown) noexcept nogil:
+    """The factor on the points that would bring an error of `excess` tolerances within reach. It
+    has `fallen` by one factor while they have `grown` by another, and is projected at that rate,
+    which in the end is at least the one half of random points."""
+    cdef double rate = log(max(fallen, 1.0)) / log(max(grown, 2.0))
+    return pow(max(excess / MARGIN, 1.0), 1 / max(rate, 0.5))
+
+
+@cython.ufunc
+cdef double growth_needed(double excess, double fallen, double grown) noexcept nogil:
+    return growth_for(excess, fallen, grown)
+
+
 cdef bint in_reach(const Cubature* c, Tally* tally, Py_ssize_t j, double error) noexcept nogil:
-    """Whether the most points may bring that output's error within the tolerance. It is projected
-    at the rate that it has shown, which in the end is at least the one half of random points."""
+    """Whether the most points may bring that output's error within the tolerance."""
     cdef double* first = row(tally.summary, FIRST_ERROR) + j
-    cdef double rate = 0.5
     if tally.n == tally.least:
         first[0] = error
-    elif first[0] > error > 0:
-        rate = max(rate, log(first[0] / error) / log(<double>tally.n / tally.least))
-    return (
-        PATIENCE * tally.n < c.most
-        or error * pow(<double>tally.n / c.most, rate) <= MARGIN * c.tolerance
+    return PATIENCE * tally.n < c.most or c.most >= tally.n * growth_for(
+        error / c.tolerance, first[0] / max(error, 1e-150), <double>tally.n / tally.least
     )
 
 

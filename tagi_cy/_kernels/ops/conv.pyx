@@ -8,9 +8,8 @@ convolution takes the same products the other way: its patches are the target's.
 cimport cython
 from libc.string cimport memset
 
-from tagi_cy._kernels.core.arrays cimport Table, read, write
 from tagi_cy._kernels.core.operation cimport (
-    Job, Operation, Panel, fill_squares, ones, padded_row, run_tasks,
+    Job, Operation, Panel, fill_squares, ones, padded_row, run_tasks, sum_channels,
 )
 from tagi_cy._kernels.core.parallel cimport run
 from tagi_cy._kernels.core.product cimport multiply
@@ -382,18 +381,8 @@ cdef class ConvTranspose(Conv):
         run_tasks(self, p, spread_tangent_task, count_blocks(p.rows, self.group_rows()))
 
     cdef void sum_biases(self, Pass* p, char* images, char* vector) noexcept nogil:
-        cdef Slot* target = &p.slots[self.target]
-        cdef Table sums = Table(biases_in(p, self.layer, vector), self.itemsize)
-        cdef double* total = <double*>target.notes
-        cdef Py_ssize_t n = self.n_biases, row, c
-        for c in range(n):
-            total[c] = read(sums, 0, c) if p.continues else 0
-        for row in range(p.rows):
-            p.kernels.channel_sums(
-                self.width // n, n, images + row * target.row_step, NULL, 1, total
-            )
-        for c in range(n):
-            write(sums, 0, c, total[c])
+        sum_channels(p, &p.slots[self.target], self.n_biases, images, NULL, 1,
+                     biases_in(p, self.layer, vector))
 
     cdef void accumulate(self, Pass* p, const Panel* panel, int thread) noexcept nogil:
         cdef Slot* source = &p.slots[self.source]

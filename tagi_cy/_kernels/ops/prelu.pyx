@@ -4,9 +4,8 @@ ReLU's, and it keeps E[min(z, 0)], the slope's input, in the target's `extra`.""
 cimport cython
 from libc.string cimport memcpy
 
-from tagi_cy._kernels.core.arrays cimport Table, read, write
 from tagi_cy._kernels.core.operation cimport (
-    Gated, Job, Panel, padded_row, run_rows, task_rows,
+    Gated, Job, Panel, padded_row, run_rows, sum_channels, task_rows,
 )
 from tagi_cy._kernels.core.state cimport Pass, Slot, advance, row_of
 from tagi_cy._kernels.ops.covariance cimport through_activation
@@ -69,17 +68,8 @@ cdef class ParametricRectifier(Gated):
 
     cdef void correlate(self, Pass* p, char* outputs, int power, char* vector) noexcept nogil:
         cdef Slot* target = &p.slots[self.target]
-        cdef Table sums = Table(matrix(vector + self.offset, 0, self.itemsize), self.itemsize)
-        cdef double* total = <double*>target.notes
-        cdef Py_ssize_t n = self.channels, step = target.row_step, row, c
-        for c in range(n):
-            total[c] = read(sums, 0, c) if p.continues else 0
-        for row in range(p.rows):
-            p.kernels.channel_sums(
-                self.width // n, n, outputs + row * step, target.extra + row * step, power, total
-            )
-        for c in range(n):
-            write(sums, 0, c, total[c])
+        sum_channels(p, target, self.channels, outputs, target.extra, power,
+                     matrix(vector + self.offset, 0, self.itemsize))
 
     cdef void accumulate(self, Pass* p, const Panel* _panel, int _thread) noexcept nogil:
         cdef Slot* target = &p.slots[self.target]
