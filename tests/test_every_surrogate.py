@@ -95,17 +95,20 @@ def test_draws_together_are_those_of_their_seeds(kind):
 
 
 @every_kind
-def test_attending_to_one_output_leaves_its_results_as_they_are(kind):
+def test_a_narrowed_model_gives_its_outputs_as_the_whole_one_does(kind):
     model, x = trained(kind), NEW * [2, 1, 1]
-    twin = model._attending(np.array([1]))
+    part = model.narrowed(np.array([1]))
+    assert part.n_outputs == 1
     for call in (
         lambda m: m.predict_mean(x),
         lambda m: m.predict(x).std,
+        lambda m: m.predict(x).at_score(2),
+        lambda m: m.variance_by_fidelity(x),
         lambda m: m.jacobian(x),
         lambda m: m.jacobian_var(x),
         lambda m: m.draw(3)(x),
     ):
-        assert_close(call(twin)[:, 1], call(model)[:, 1], 1e-12)
+        assert_close(call(part), call(model)[:, 1:2], 1e-12)
 
 
 @pytest.mark.parametrize("kind", [MIXED, *SLOW[:2]])

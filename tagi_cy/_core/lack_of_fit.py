@@ -49,7 +49,7 @@ class LackOfFit:
     def at(self, x: Array) -> Array:
         """(n, Y): the variance that does not follow the network's own."""
         beyond = self._beyond(x)
-        return self._with(np.einsum("ij,ij->i", beyond, beyond))
+        return self._with(np.vecdot(beyond, beyond))
 
     def averaged(self, mean: Array, var: Array) -> Array:
         """The same over Gaussian inputs. Past each end, E[(m + s z)₊²] = (m² + s²) Φ + m s φ."""
@@ -61,8 +61,9 @@ class LackOfFit:
 
     def slopes(self, x: Array) -> Array:
         """(n, Y, X): the derivatives of the root of `at`, which a draw multiplies by one number."""
-        by_squares = self.growth / (np.sqrt(self.at(x)) + 1e-150)
-        return np.asarray(by_squares[..., None] * (self._beyond(x) * self.box[2])[:, None])
+        beyond = self._beyond(x)
+        by_squares = self.growth / (np.sqrt(self._with(np.vecdot(beyond, beyond))) + 1e-150)
+        return np.asarray(by_squares[..., None] * (beyond * self.box[2])[:, None])
 
     def state(self) -> State:
         return {"scales": self.scales, "box": self.box}

@@ -18,6 +18,8 @@ from tagi_cy._runtime.threads import MOST_THREADS
 from tagi_cy._utils.types import Array, Indices, Names, State
 from tagi_cy._utils.validation import whole_number
 
+MOST_OUTPUTS = 2048  # of any model, beyond which they count as a field
+
 
 class ReliabilityWarning(UserWarning):
     """A result should not be taken at face value. A study's `notes` say the same.
@@ -214,9 +216,10 @@ class Model(ABC):
         """
         return None
 
-    def _attending(self, outputs: Indices) -> Model:
-        """A model of the same shape that may save work by being right in those outputs alone."""
-        return self
+    @property
+    def _is_field(self) -> bool:
+        """Whether the studies judge the outputs as a whole, and not each alone."""
+        return self.n_outputs > MOST_OUTPUTS
 
     @property
     def fidelities(self) -> tuple[int, ...]:

@@ -128,8 +128,13 @@ def _from_4_to_5(kind: str, state: State) -> State:
     return dict(_amended(state, "calibrate", changes))
 
 
+def _from_5_to_6(kind: str, state: State) -> State:
+    """A field's one factor served for its shared noise too, and its white noise was constant."""
+    return dict(_amended(state, "white", lambda field: {"sharing": field["factor"], "shape": None}))
+
+
 # The first takes version 1 to 2. To change the saved form, add a step.
-STEPS = [_from_1_to_2, _from_2_to_3, _from_3_to_4, _from_4_to_5]
+STEPS = [_from_1_to_2, _from_2_to_3, _from_3_to_4, _from_4_to_5, _from_5_to_6]
 FORMAT_VERSION = 1 + len(STEPS)
 
 

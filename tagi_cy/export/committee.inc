@@ -215,11 +215,6 @@ static Scratch combine(const Model *M, const double *x, int with_variance, doubl
 static void find_noise(const Model *M, double *noise, double *work) {
     Scratch s = scratch_of(M, work);
     copy(M->n_out, M->noise, noise);
-    if (M->shares_noise) {
-        double *below = scratch_of(M->lower, work).noise;
-        find_noise(M->lower, below, work);
-        for (size_t y = 0; y < M->n_out; ++y) noise[y] += M->epistemic[y] * loaded(M, y, below, 2);
-    }
     if (M->noise_head) {
         const Net *net = &M->members[0].net;
         Slot out = slot_of(net, net->n_layers, work);
@@ -227,15 +222,21 @@ static void find_noise(const Model *M, double *noise, double *work) {
         for (size_t y = 0; y < M->n_out; ++y)
             noise[y] *= exp(clip(out.mean[y], 30) + 0.5 * clip(out.var[y], 2));
     }
-    if (M->shape.n_layers) {
+    if (M->shape.n_layers) { /* a field has one for all its outputs */
         Slot out;
-        copy(M->n_rows, s.x, work);
+        copy(M->shape.n_in, scratch_of(M->loadings ? M->lower : M, work).x, work);
         out = forward(&M->shape, MEANS, work);
         for (size_t y = 0; y < M->n_out; ++y) {
-            double root = 1 + M->shape_slopes[y] * out.mean[y];
+            size_t k = M->loadings ? 0 : y;
+            double root = 1 + M->shape_slopes[k] * out.mean[k];
             root = root > 10 ? 10 : root < 0.3 ? 0.09 / (0.6 - root) : root;
-            noise[y] *= root * root * root / M->shape_means[y];
+            noise[y] *= root * root * root / M->shape_means[k];
         }
+    }
+    if (M->sharing) {
+        double *below = scratch_of(M->lower, work).noise;
+        find_noise(M->lower, below, work);
+        for (size_t y = 0; y < M->n_out; ++y) noise[y] += M->sharing[y] * loaded(M, y, below, 2);
     }
     for (size_t y = 0; y < M->n_out; ++y)
         noise[y] = M->y_limits ? positive(restored_variance(M, y, s.mean[y], s.var[y] + noise[y])

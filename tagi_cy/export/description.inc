@@ -10,7 +10,7 @@ typedef struct Model {
     size_t n_guides;
     const double *guides;            /* the outputs of `lower` that end its members' inputs */
     const double *loadings, *offset; /* (n_out, coordinates) and (n_out) */
-    int shares_noise;
+    const double *sharing;           /* (n_out): the factor on the coordinates' learned noise */
     const double *x_centre, *x_inverse;
     const double *x_floor; /* where positive, the input is its logarithm, and straight below this */
     size_t n_indicators;

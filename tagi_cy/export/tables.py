@@ -37,7 +37,7 @@ LAYOUTS = {
     """,
     "Model": """
         n_rows:n n_out:n n_groups:n n_columns:n widest:n scratch:n lower n_guides:n guides loadings
-        offset shares_noise:i x_centre x_inverse x_floor n_indicators:n indicators y_centre y_scale
+        offset sharing x_centre x_inverse x_floor n_indicators:n indicators y_centre y_scale
         y_limits n_nodes:n nodes node_weights epistemic flat noise noise_head n_members:n members
         inverse_reach disagreement:d extent growth least_var:d n_bulges:n n_products:n bulges
         products gap_variances shape:Net shape_slopes shape_means n_codes:n codes by_layers:i

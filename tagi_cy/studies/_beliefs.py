@@ -67,8 +67,8 @@ class OfModel(Beliefs):
         )
         moves /= np.linalg.norm(moves, axis=0) + 1e-300
         z = self.space.to_unit(x)
-        # Points that crowd along an edge are not far apart across it, however thin their crowd.
-        z = z / (np.maximum(z.std(axis=0), z.std(axis=0).mean() / 2) + 1e-9)
+        # One scale for all the inputs: points that crowd along an edge are near across it.
+        z = z / (np.sqrt(z.var(axis=0).mean()) + 1e-9)
 
         def with_row(row: int) -> Array:
             nearness = np.exp(-np.mean((z - z[row]) ** 2, axis=1) / 2)

@@ -29,8 +29,7 @@ OUTSIDE = (0.25, 0.1, "far outside"), (0.05, 0.5, "outside")
 # Costly runs are few, and cheap ones are there to reach beyond them, so there both must be large.
 OUTSIDE_COSTLY = 0.25, 0.5, "far outside the highest fidelity's part of"
 LEAST_Q2 = 0.8
-MOST_OUTPUTS = 2048  # of any model, beyond which they count as a field
-FIELD_SHARE = 0.9  # of its outputs, for which a tolerance or a score must hold
+FIELD_SHARE = 0.9  # of a field's outputs, for which a tolerance or a score must hold
 
 
 def position(key: int | str | None, names: Sequence[str], what: str) -> int:
@@ -141,7 +140,7 @@ class Study:
             model.output_names or [f"y{k}" for k in range(model.n_outputs)],
             [],
             judge,
-            model.n_outputs > MOST_OUTPUTS or model.narrowed(np.arange(1)) is not None,
+            model._is_field,
             None if costly is None else np.quantile(costly.x, [0, 1], axis=0),
         )
         q2 = model.expected_q2()
@@ -162,14 +161,9 @@ class Study:
     def focused(self, outputs: Indices) -> tuple[Study, Indices]:
         """A study that is cheaper if only those outputs are wanted, and their places in it."""
         if (model := self.model.narrowed(outputs)) is None:
-            return self.attending(outputs), outputs
+            return self, outputs
         names = [self.output_names[k] for k in outputs.tolist()]
         return replace(self, model=model, output_names=names), np.arange(len(outputs))
-
-    def attending(self, outputs: Indices) -> Study:
-        """The same, if they are to keep their places."""
-        model = self.model._attending(outputs)
-        return self if model is self.model else replace(self, model=model)
 
     def on_output(self, key: int | str | None) -> tuple[Study, int]:
         study, places = self.focused(np.array([position(key, self.output_names, "output")]))

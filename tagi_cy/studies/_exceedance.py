@@ -1,7 +1,7 @@
 """The probability that outputs pass their thresholds."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, override
 
 import numpy as np
@@ -10,7 +10,7 @@ lazy from scipy import optimize
 from tagi_cy._core.model import Model
 from tagi_cy._utils import validation as check
 from tagi_cy._utils.points import normal_points, sobol_engine
-from tagi_cy._utils.types import Array
+from tagi_cy._utils.types import Array, Indices
 from tagi_cy.studies._checks import Study, position
 from tagi_cy.studies._function import Function
 from tagi_cy.studies._inputs import Inputs
@@ -25,8 +25,6 @@ DRAWS = 80
 MOST_MODES = 8  # of a series system, that are each sampled alone
 FAR = 1e9  # stds, which stand for endlessly many
 type Key = int | str
-# Of x: (n, modes), positive where a mode fails. If a mode is given, only its own column counts.
-type Margins = Callable[[Array, int | None], Array]
 
 
 @dataclass(frozen=True, repr=False)
@@ -99,8 +97,66 @@ def _read_thresholds(given: Any, output: Key | None, names: Sequence[str]) -> di
     return found
 
 
-def failing_points(
-    margins: Margins, inputs: Inputs, n: int, seeds: list[list[int]]
+@dataclass(frozen=True)
+class _Margins:
+    """Of x: (n, modes), in stds, and positive where a mode fails. In a short series each output is
+    a mode; any other system is one."""
+
+    study: Study
+    outputs: Indices
+    thresholds: Array
+    scales: Array  # negative where to fail is to fall below
+    constants: Array  # NaN for an output that varies
+    series: bool
+    score: float = 0  # of the model's uncertainty, towards failure
+
+    @classmethod
+    def of(
+        cls, study: Study, inputs: Inputs, limits: dict[int, float], signs: Array, series: bool
+    ) -> _Margins:
+        (study, outputs), thresholds = (
+            study.focused(np.array([*limits])),
+            np.array([*limits.values()]),
+        )
+        y = study.mean(inputs.sample(256, "random"))[:, outputs]
+        varies = np.ptp(y, axis=0) > 0
+        scales = signs * np.where(varies, y.std(axis=0), spread(y, thresholds))
+        return cls(study, outputs, thresholds, scales, np.where(varies, np.nan, y[0]), series)
+
+    @property
+    def _by_output(self) -> bool:
+        return self.series and len(self.outputs) <= MOST_MODES
+
+    def from_outputs(self, y: Array) -> Array:
+        """An output that rests at a constant is endlessly many stds from its threshold, so it
+        hides no other's way towards failure."""
+        y = y.reshape(len(y), -1)[:, self.outputs]
+        each = (y - self.thresholds) / self.scales
+        each = np.where(y == self.constants, np.where(each > 0, FAR, -FAR), each)
+        if self._by_output:
+            return np.asarray(each)
+        return np.asarray((np.max if self.series else np.min)(each, axis=1, keepdims=True))
+
+    def __call__(self, x: Array) -> Array:
+        if self.score == 0:
+            return self.from_outputs(self.study.mean(x))
+        scores = np.zeros(self.study.model.n_outputs)
+        scores[self.outputs] = self.score * np.sign(self.scales)
+        return self.from_outputs(self.study.model.predict(x).at_score(scores, noise=False))
+
+    def modes(self) -> list[_Margins]:
+        """Each alone, which is cheaper."""
+        if not self._by_output:
+            return [self]
+        parts = self.thresholds, self.scales, self.constants
+        return [
+            _Margins(*self.study.focused(self.outputs[k]), *(a[k] for a in parts), True, self.score)
+            for k in np.arange(len(self.outputs))[:, None]
+        ]
+
+
+def _failing_points(
+    margins: _Margins, inputs: Inputs, n: int, seeds: list[list[int]]
 ) -> Iterator[tuple[Array, Array]]:
     """For each seed: normal coordinates at which some mode fails, and weights that sum to that
     probability.
@@ -111,15 +167,16 @@ def failing_points(
     A level's chains cost 2n evaluations for each mode. If one level would do, 2n Sobol' points
     for all the modes are about as accurate.
     """
-    pilot = margins(inputs.sample(1 if inputs.restricted else PILOT, "sobol"), None)
+    pilot = margins(inputs.sample(1 if inputs.restricted else PILOT, "sobol"))
+    modes = margins.modes()
     is_common = not inputs.restricted and np.mean(pilot.max(axis=1) > 0) >= CHAIN**-2
 
     def failing_modes(u: Array) -> Array:
-        return np.asarray(np.sum(margins(inputs.weighted(u)[0], None) > 0, axis=1))
+        return np.asarray(np.sum(margins(inputs.weighted(u)[0]) > 0, axis=1))
 
     def of_mode(mode: int, seed: list[int]) -> tuple[Array, Array]:
-        chance, u = subset_simulation(lambda x: margins(x, mode)[:, mode], inputs, n, [*seed, mode])
-        is_alone = pilot.shape[1] == 1 or len(u) == 0
+        chance, u = subset_simulation(lambda x: modes[mode](x)[:, 0], inputs, n, [*seed, mode])
+        is_alone = len(modes) == 1 or len(u) == 0
         return u, chance / (len(u) * (np.ones(len(u)) if is_alone else failing_modes(u).clip(1)))
 
     for seed in seeds:
@@ -128,7 +185,7 @@ def failing_points(
             u = u[failing_modes(u) > 0]
             yield u, np.full(len(u), 0.5 / n)
         else:
-            points, weights = zip(*(of_mode(k, seed) for k in range(pilot.shape[1])), strict=True)
+            points, weights = zip(*(of_mode(k, seed) for k in range(len(modes))), strict=True)
             yield np.vstack(points), np.concatenate(weights)
 
 
@@ -208,95 +265,57 @@ def exceedance(
             terms[:8] + ["..."] * (len(terms) > 8)
         )
         signs = np.array([-1.0 if k in lower else 1.0 for k in limits])
-        return _System(study, inputs, limits, signs, system == "any", seed).result(event)
+        margins = _Margins.of(study, inputs, limits, signs, system == "any")
+        return _estimate(margins, inputs, seed, event)
 
 
-class _System:
-    def __init__(
-        self,
-        study: Study,
-        inputs: Inputs,
-        limits: dict[int, float],
-        signs: Array,
-        series: bool,
-        seed: int,
-    ) -> None:
-        self.inputs, self.signs, self.series, self.seed = inputs, signs, series, seed
-        self.by_mode = series and len(limits) <= MOST_MODES
-        self.study, self.outputs = study.focused(np.array(list(limits)))
-        self.studies = [self.study.attending(k) for k in self.outputs[:MOST_MODES, None]]
-        self.thresholds = np.array(list(limits.values()))
-        y = self.study.mean(inputs.sample(256, "random"))[:, self.outputs]
-        varies = np.ptp(y, axis=0) > 0
-        self.scales = signs * np.where(varies, y.std(axis=0), spread(y, self.thresholds))
-        self.constants = np.where(varies, np.nan, y[0])
+def _epistemic(margins: _Margins, inputs: Inputs, seed: int, probability: float) -> Array:
+    """The 95% range over posterior draws, each within every plausible border of failed runs.
+    Hardly any fails outside a wider region. Comparing each with the mean function on the same
+    points cancels that region's sampling error."""
+    study, sizes = margins.study, np.ones(1)
+    if study.has_border:
+        inputs = inputs.within(lambda x: study.regions(x).any(axis=1))
+        sizes = study.regions(inputs.sample(4096, "sobol")).mean(axis=0).clip(1 / 4096)
+    wider = replace(margins, score=3)
+    ((u, weights),) = _failing_points(wider, inputs, 2**12, [[seed, REPLICATES]])
+    if len(u) == 0:
+        return np.full(2, probability)
+    some = slice(None, None, 1 + len(u) // (1024 if study.is_field else 4096))
+    x, shares = inputs.weighted(u[some])[0], []
+    weights = study.regions(x).T * weights[some] * weights.sum() / weights[some].sum()
+    weights /= sizes[:, None]
+    for y in study.drawn(x, seed, DRAWS):
+        shares.append(weights @ (margins.from_outputs(y).max(axis=1) > 0))
+        study.report(0.6 + 0.4 * len(shares) / DRAWS)
+    base = weights[0] * (margins(x).max(axis=1) > 0)
+    unit = probability / base.sum() if np.count_nonzero(base) >= 100 else 1
+    return np.asarray(unit * np.quantile(shares, [0.025, 0.975], method="weibull"))
 
-    def margins(self, y: Array) -> Array:
-        """In stds. An output that rests at a constant is endlessly many from its threshold, so
-        it hides no other's way towards failure."""
-        y = y.reshape(len(y), -1)[:, self.outputs]
-        each = (y - self.thresholds) / self.scales
-        each = np.where(y == self.constants, np.where(each > 0, FAR, -FAR), each)
-        if self.by_mode:
-            return np.asarray(each)
-        return np.asarray((np.max if self.series else np.min)(each, axis=1, keepdims=True))
 
-    def _study_of(self, mode: int | None) -> Study:
-        return self.studies[mode] if self.by_mode and mode is not None else self.study
-
-    def at_mean(self, x: Array, mode: int | None = None) -> Array:
-        return self.margins(self._study_of(mode).mean(x))
-
-    def at_worst(self, x: Array, mode: int | None) -> Array:
-        scores = np.zeros(self.study.model.n_outputs)
-        scores[self.outputs] = 3 * self.signs
-        return self.margins(self._study_of(mode).model.predict(x).at_score(scores, noise=False))
-
-    def _epistemic(self, probability: float) -> Array:
-        """The 95% range over posterior draws, each within every plausible border of failed runs.
-        Hardly any fails outside a wider region. Comparing each with the mean function on the same
-        points cancels that region's sampling error."""
-        study, seed, inputs, sizes = self.study, self.seed, self.inputs, np.ones(1)
-        if study.has_border:
-            inputs = inputs.within(lambda x: study.regions(x).any(axis=1))
-            sizes = study.regions(inputs.sample(4096, "sobol")).mean(axis=0).clip(1 / 4096)
-        ((u, weights),) = failing_points(self.at_worst, inputs, 2**12, [[seed, REPLICATES]])
-        if len(u) == 0:
-            return np.full(2, probability)
-        some = slice(None, None, 1 + len(u) // (1024 if study.is_field else 4096))
-        x, shares = inputs.weighted(u[some])[0], []
-        weights = study.regions(x).T * weights[some] * weights.sum() / weights[some].sum()
-        weights /= sizes[:, None]
-        for y in study.drawn(x, seed, DRAWS):
-            shares.append(weights @ (self.margins(y).max(axis=1) > 0))
-            study.report(0.6 + 0.4 * len(shares) / DRAWS)
-        base = weights[0] * (self.at_mean(x).max(axis=1) > 0)
-        unit = probability / base.sum() if np.count_nonzero(base) >= 100 else 1
-        return np.asarray(unit * np.quantile(shares, [0.025, 0.975], method="weibull"))
-
-    def result(self, event: str) -> Exceedance:
-        study, inputs, estimates = self.study, self.inputs, np.zeros(REPLICATES)
-        found: Array = np.empty((0, len(inputs)))
-        seeds = [[self.seed, k] for k in range(REPLICATES)]
-        for replicate, (u, weights) in enumerate(
-            failing_points(self.at_mean, inputs, POINTS, seeds)
-        ):
-            estimates[replicate], found = weights.sum(), max(found, u, key=len)
-            study.report(0.6 * (replicate + 1) / REPLICATES)
-        probability = min(float(estimates.mean()), 1.0)
-        # Sobol' points are so even that all replicates may count alike, to within one point.
-        error = max(float(error_of(estimates)), probability / POINTS)
-        low, high = [probability] * 2 if study.is_exact else self._epistemic(probability)
-        interval = (
-            max(probability - float(np.hypot(max(probability - low, 0), error)), 0),
-            min(probability + float(np.hypot(max(high - probability, 0), error)), 1),
-        )
-        point, distance = None, np.inf
-        if len(found):
-            study.check_range(inputs.weighted(found)[0], "the inputs that pass the threshold")
-            u = _nearest(lambda x: self.at_mean(x).max(axis=1), inputs, found)
-            point, distance = inputs.labelled(inputs.weighted(u[None])[0])[0], float(u @ u) ** 0.5
-        names = tuple(study.input_names)
-        return Exceedance(
-            probability, interval, error, event, point, distance, names, study.failing, study.notes
-        )
+def _estimate(margins: _Margins, inputs: Inputs, seed: int, event: str) -> Exceedance:
+    study, estimates = margins.study, np.zeros(REPLICATES)
+    found: Array = np.empty((0, len(inputs)))
+    seeds = [[seed, k] for k in range(REPLICATES)]
+    for replicate, (u, weights) in enumerate(_failing_points(margins, inputs, POINTS, seeds)):
+        estimates[replicate], found = weights.sum(), max(found, u, key=len)
+        study.report(0.6 * (replicate + 1) / REPLICATES)
+    probability = min(float(estimates.mean()), 1.0)
+    # Sobol' points are so even that all replicates may count alike, to within one point.
+    error = max(float(error_of(estimates)), probability / POINTS)
+    low, high = (
+        [probability] * 2 if study.is_exact else _epistemic(margins, inputs, seed, probability)
+    )
+    interval = (
+        max(probability - float(np.hypot(max(probability - low, 0), error)), 0),
+        min(probability + float(np.hypot(max(high - probability, 0), error)), 1),
+    )
+    point, distance = None, np.inf
+    if len(found):
+        study.check_range(inputs.weighted(found)[0], "the inputs that pass the threshold")
+        u = _nearest(lambda x: margins(x).max(axis=1), inputs, found)
+        point, distance = inputs.labelled(inputs.weighted(u[None])[0])[0], float(u @ u) ** 0.5
+    names = tuple(study.input_names)
+    return Exceedance(
+        probability, interval, error, event, point, distance, names, study.failing, study.notes
+    )

@@ -10,13 +10,13 @@ from numpy.typing import ArrayLike
 lazy from scipy.special import ndtri
 
 from tagi_cy._core.cubature import MOST_POINTS, checked_tolerance, with_unseen
-from tagi_cy._core.model import Model, ReliabilityWarning
+from tagi_cy._core.model import MOST_OUTPUTS, Model, ReliabilityWarning
 from tagi_cy._results import BY_LAYERS, BY_POINTS, CLOSED_FORM
 from tagi_cy._runtime.limits import require_memory
 from tagi_cy._utils import validation as check
 from tagi_cy._utils.points import normal_points, sobol_engine, square_root, unit_points
 from tagi_cy._utils.types import Array, Indices
-from tagi_cy.studies._checks import FIELD_SHARE, MOST_OUTPUTS, Study
+from tagi_cy.studies._checks import FIELD_SHARE, Study
 from tagi_cy.studies._fixed_network import fixed_network
 from tagi_cy.studies._function import Function
 from tagi_cy.studies._inputs import Inputs
@@ -99,7 +99,7 @@ class Propagation(Result):
 
     def _outcomes(self, outputs: Indices) -> Array:
         study, places = self._study.focused(outputs)
-        whole = study.model.n_outputs == len(self._cov) or len(self._cov) <= MOST_OUTPUTS
+        whole = study is self._study or len(self._cov) <= MOST_OUTPUTS
         return self._every_outcome[:, outputs] if whole else self._sampled(study)[:, places]
 
     def _quantile(self, levels: ArrayLike, count: int) -> Any:

@@ -5,6 +5,7 @@ Most errors meet the tolerance within a small share of the budget. Past that sha
 bring it within the tolerance, and it must still matter beside the model's own uncertainty.
 """
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -12,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from tagi_cy._core.cubature import unseen_variance
-from tagi_cy._kernels.inference.cubature import margin, patience
+from tagi_cy._kernels.inference.cubature import growth_needed, margin, patience
 from tagi_cy._utils.points import sobol_engine, unit_points
 from tagi_cy._utils.types import Array, Indices
 from tagi_cy.studies._checks import Study
@@ -39,19 +40,16 @@ def _scatter(centre: Array, *draws: Array) -> Array:
 
 
 def _of_each(estimate: Callable[[Rows], Array], draws: Rows, count: int) -> list[Array]:
-    """An estimate asks every function for the same points in the same order. So the first finds the
-    values of all the draws, and the others read theirs."""
-    kept = list[Array]()
+    """An estimate asks every function for the same points. So the first finds the values of all
+    the draws there, and the others read theirs."""
+    kept: dict[bytes, Array] = {}
 
-    def first(x: Array) -> Array:
-        kept.append(draws(x))
-        return np.asarray(kept[-1][0])
+    def values(k: int, x: Array) -> Array:
+        if (key := x.tobytes()) not in kept:
+            kept[key] = draws(x)
+        return np.asarray(kept[key][k])
 
-    def later(k: int) -> Rows:
-        values = iter(kept)
-        return lambda _: next(values)[k]
-
-    return [estimate(first), *(estimate(later(k)) for k in range(1, count))]
+    return [estimate(functools.partial(values, k)) for k in range(count)]
 
 
 def model_error(study: Study, seed: int, estimate: Callable[[Rows], Array]) -> Array | float:
@@ -158,11 +156,9 @@ def _in_reach(excess: Array, fallen: Array, grown: float, left: float) -> np.nda
     `fallen` by a factor while the points have `grown` by another, and what is `left` would multiply
     one part's points by 1 + left.
 
-    Each is projected at the rate that it has shown, which in the end is at least the one half of
-    random points. The parts grow together, and each drops out when it is done.
+    The parts grow together, and each drops out when it is done.
     """
-    rates = np.log(fallen.clip(1)) / np.log(max(grown, 2))
-    needed = (excess / margin).clip(1) ** (1 / rates.clip(0.5)) - 1
+    needed = growth_needed(excess, fallen, grown) - 1
     ends = np.sort(np.append(needed.max(axis=1), 0))
     costs = np.cumsum(ends) + ends * np.arange(len(ends))[::-1]
     return np.asarray(needed.max(axis=0) <= np.interp(left, costs, ends, right=np.inf))

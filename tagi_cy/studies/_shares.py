@@ -5,12 +5,13 @@ from typing import Any
 
 import numpy as np
 
+from tagi_cy._core.model import MOST_OUTPUTS
 from tagi_cy._results import BY_POINTS
 from tagi_cy._utils.points import sobol_engine, unit_points
 from tagi_cy._utils.types import Array
 from tagi_cy.studies import _chaos, _waves
 from tagi_cy.studies._chaos import Chaos
-from tagi_cy.studies._checks import MOST_OUTPUTS, Study, position
+from tagi_cy.studies._checks import Study, position
 from tagi_cy.studies._inputs import Inputs
 from tagi_cy.studies._result import Result, Table
 from tagi_cy.studies._sampling import GAVE_UP, REPLICATES, Rows

@@ -27,6 +27,7 @@ from tagi_cy.surrogate.scaling import rounded, spans_decades
 from tagi_cy.surrogate.screening import Screen
 from tagi_cy.surrogate.table import Table
 from tagi_cy.surrogate.transform import Transform
+from tagi_cy.surrogate.white_noise import signal_projector
 
 SAMPLED = 2048  # outputs that the choice goes by
 PILOT_ROWS = 256
@@ -64,6 +65,13 @@ class Projection:
         """From the `used` outputs, along the last axis. Variances take the second power."""
         n = len(self.sampled)
         return np.concatenate([used[..., :n] @ self.components**power, used[..., n:]], axis=-1)
+
+    def covariance(self, variances: Array) -> Array:
+        """(R, R), of independent noise in the `used` outputs."""
+        own, anchors = np.split(variances, [len(self.sampled)])
+        weighted = self.components * own[:, None]
+        across = (self.anchors[:, None] == self.sampled) @ weighted
+        return np.block([[self.components.T @ weighted, across.T], [across, np.diag(anchors)]])
 
     def table(self, table: Table, transform: Transform) -> Table:
         """The runs, with the coordinates for their outputs."""
@@ -144,28 +152,6 @@ def predicts_itself(own: Array, regressed: Array, true: Array) -> np.ndarray:
     return np.asarray(
         np.sum((own - true) ** 2, axis=0) < np.sum((regressed - true) ** 2, axis=0) / 2
     )
-
-
-def signal_projector(
-    coordinates: Array, z: Array, weights: Array | None = None
-) -> tuple[Array, int]:
-    """The projector (n, n) that takes white noise out of the runs, and the dimensions that it
-    drops. It keeps the coordinates, and what they leave above Gavish and Donoho's threshold.
-    `weights` are the runs' precisions, without which a noisy run would pass for signal."""
-    roots = np.ones((len(z), 1)) if weights is None else np.sqrt(weights / weights.max())[:, None]
-    span, z = np.linalg.qr(np.hstack([roots, roots * coordinates]))[0], roots * z
-    count = min(len(z), z.shape[1] + 1) - span.shape[1]
-    if count < 4:
-        return np.eye(len(z)), 0
-    # The threshold is for noise of one level, so the outputs are scaled to that. It falls from 2.86
-    # medians as the table narrows.
-    left = z - span @ (span.T @ z)
-    left /= np.sqrt(np.mean(left**2, axis=0) + TINY)
-    shape = count / max(len(z) - span.shape[1], z.shape[1])
-    medians = np.polyval([0.56, -0.95, 1.82, 1.43], shape)
-    axes, sizes, _ = np.linalg.svd(left, full_matrices=False)
-    span = np.hstack([span, axes[:, sizes > medians * np.median(sizes[:count]) + 1e-2]])
-    return (span / roots) @ (span * roots).T, len(z) - span.shape[1]
 
 
 def _anchors(z: Array, count: int) -> Indices:

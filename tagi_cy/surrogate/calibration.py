@@ -45,13 +45,7 @@ class Calibration:
     def description(self) -> State:
         """For the exported C."""
         fields: State = {"epistemic": self.epistemic, "flat": self.flat, "noise": self.noise}
-        if (shape := self.shape) is not None:
-            fields |= {
-                "shape": shape.network,
-                "shape_slopes": shape.slopes,
-                "shape_means": shape.means,
-            }
-        return fields
+        return fields | (self.shape.description() if self.shape else {})
 
     def state(self) -> State:
         return vars(self) | {"shape": self.shape and self.shape.state()}

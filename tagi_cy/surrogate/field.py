@@ -16,10 +16,11 @@ from tagi_cy._utils import validation as check
 from tagi_cy._utils.types import Array, Generators, Indices, State
 from tagi_cy.surrogate.basis import Projection
 from tagi_cy.surrogate.fitted import Fitted
+from tagi_cy.surrogate.noise_shape import NoiseShape
 from tagi_cy.surrogate.predictor import Predictor
 from tagi_cy.surrogate.settings import Settings
 
-BY_OUTPUT = "offset", "factor", "truncation", "white"
+BY_OUTPUT = "offset", "factor", "truncation", "sharing", "white"
 
 
 @final
@@ -28,14 +29,20 @@ class Field(Predictor):
     inner: Fitted  # of the coordinates
     projection: Projection
     loadings: Array  # (R, Y)
-    offset: Array  # (Y,), as are the next three
+    offset: Array  # (Y,), as are the rest
     factor: Array
     truncation: Array  # the variance that the basis leaves out
+    sharing: Array  # the factor on the coordinates' noise
     white: Array  # the noise that the outputs do not share
+    shape: NoiseShape | None  # of that noise, the same for all of them
 
     @property
     def posterior(self) -> str:
         return self.inner.posterior
+
+    @property
+    def heteroscedastic(self) -> bool:
+        return self.inner.heteroscedastic or self.shape is not None
 
     @property
     @override
@@ -48,13 +55,20 @@ class Field(Predictor):
         return self.inner.row_size + len(self.offset)
 
     @functools.cached_property
+    def _noise_squares(self) -> Array:
+        return self.loadings**2 * self.sharing
+
+    @functools.cached_property
     def _squares(self) -> Array:
         return self.loadings**2 * self.factor
 
-    def _variances(self, var: Array, noise: Array) -> tuple[Array, Array]:
-        """From those of the coordinates."""
-        shared = np.zeros((len(var), 1)) if self.noise_known else noise @ self._squares
-        return var @ self._squares + self.factor * self.truncation, shared + self.white
+    def _epistemic(self, var: Array) -> Array:
+        """From that of the coordinates."""
+        return np.asarray(var @ self._squares + self.factor * self.truncation)
+
+    def _white(self, x: Array) -> Array:
+        shape = self.shape(self.inner.encode(x)) if self.shape else np.ones((len(x), 1))
+        return shape * self.white
 
     @override
     def latent_mean(self, x: Array) -> Array:
@@ -63,7 +77,8 @@ class Field(Predictor):
     @override
     def latent(self, x: Array) -> tuple[Array, Array, Array]:
         mean, var, noise, *_ = self.inner.moments(x)
-        return mean @ self.loadings + self.offset, *self._variances(var, noise)
+        total = self._white(x) + (0 if self.noise_known else noise @ self._noise_squares)
+        return mean @ self.loadings + self.offset, self._epistemic(var), total
 
     @override
     def inherited(self, x: Array) -> list[Array]:
@@ -71,8 +86,8 @@ class Field(Predictor):
         return [part @ self._squares for part in parts[:-1]]
 
     @override
-    def independent_noise(self, noise: Array) -> Array:
-        return self.white
+    def independent_noise(self, x: Array, noise: Array) -> Array:
+        return self._white(x)
 
     @override
     def latent_jacobian(self, x: Array) -> tuple[Array, Array]:
@@ -95,23 +110,22 @@ class Field(Predictor):
         constants = np.array([[rng.normal(size=len(rest))] for rng in rngs]) @ rest
 
         def values(x: Array) -> Array:
-            mean, var, noise, *_ = self.inner.moments(x)
+            mean, var, *_ = self.inner.moments(x)
             scores = ((draws(x) - mean) / (np.sqrt(var) + 1e-300))[..., : len(modes)]
-            std = np.sqrt(self._variances(var, noise)[0])
+            std = np.sqrt(self._epistemic(var))
             return np.asarray(
                 mean @ self.loadings + self.offset + std * (scores @ modes + constants)
             )
 
         return values
 
+    @override
     def narrowed(self, outputs: Indices) -> Field:
-        """For predictions alone."""
         assert self.modes is not None
         parts = {key: getattr(self, key)[..., outputs] for key in (*BY_OUTPUT, "loadings", "modes")}
         lower = self.lower and self.lower.narrowed(outputs)
         return replace(self, **parts, transform=self.transform.outputs(outputs), lower=lower)
 
-    @override
     def describe(self) -> str:
         counts = len(self.projection.anchors), self.projection.components.shape[1]
         parts = [
@@ -119,12 +133,15 @@ class Field(Predictor):
         ]
         return f"{len(self.offset):,} outputs from {' and '.join(parts)}; {self.inner.describe()}"
 
-    @override
     def description(self) -> State:
+        """For the exported C, in the names of the template's `Model`."""
         fields: State = {"lower": self.inner, "n_rows": len(self.loadings)}
         fields |= {"loadings": self.loadings.T, "offset": self.offset}
         fields |= {"epistemic": self.factor, "flat": self.truncation, "noise": self.white}
-        return fields | {"shares_noise": int(not self.noise_known)} | self.transform.description()
+        fields["sharing"] = None if self.noise_known else self.sharing
+        return (
+            fields | self.transform.description() | (self.shape.description() if self.shape else {})
+        )
 
     @override
     def state(self) -> State:
@@ -142,6 +159,7 @@ class Field(Predictor):
             **cls._shared_fields(state, inner.widths[0]) | arrays,
             lower=state["lower"] and cls.from_state(state["lower"], settings, inner.lower),
             inner=inner,
+            shape=state["shape"] and NoiseShape.from_state(state["shape"]),
             projection=Projection.from_state(state["projection"], width),
             loadings=check.shaped(state["loadings"], "loadings", (inner.widths[1], width)),
         )

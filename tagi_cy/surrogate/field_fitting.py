@@ -7,6 +7,7 @@ time and memory are linear in the outputs.
 from dataclasses import dataclass, replace
 
 import numpy as np
+lazy from scipy.special import chdtri
 
 from tagi_cy._core.runs import Columns
 from tagi_cy._runtime.ranks import ALONE
@@ -22,7 +23,6 @@ from tagi_cy.surrogate.basis import (
     budget,
     choose_basis,
     predicts_itself,
-    signal_projector,
     smoother,
 )
 from tagi_cy.surrogate.calibration import scale_total, student_factor
@@ -33,6 +33,7 @@ from tagi_cy.surrogate.field import Field
 from tagi_cy.surrogate.fitted import Fitted
 from tagi_cy.surrogate.fitting import design_of, fit_levels, keeps_runs, score, with_scores
 from tagi_cy.surrogate.folds import all_but, first_of_each
+from tagi_cy.surrogate.noise_shape import NoiseShape, shape_of
 from tagi_cy.surrogate.outliers import find_outliers
 from tagi_cy.surrogate.recipe import MOST_OUTPUTS
 from tagi_cy.surrogate.scaling import for_training
@@ -40,6 +41,7 @@ from tagi_cy.surrogate.settings import OPEN
 from tagi_cy.surrogate.table import Table
 from tagi_cy.surrogate.transform import Transform
 from tagi_cy.surrogate.validation import Validation
+from tagi_cy.surrogate.white_noise import WhiteNoise, signal_projector
 
 FEW_OUTPUTS = 8  # up to which each has members of its own
 LEAST_RUNS = 20  # of the highest fidelity, for it to choose the link
@@ -120,6 +122,12 @@ class _Level:
     projection: Projection
     predicted: Array  # (own, R): the held-out coordinates, and then their variances
     var: Array
+    noise: Array  # the part of those that is learned noise
+
+    def __post_init__(self) -> None:
+        self.sampled = some_of(np.arange(self.own.y.shape[1]), SAMPLED)
+        self.relative = np.ones((len(self.own.x), 1))  # each run's white noise, over the mean
+        self.white = np.zeros((self.projection.rank,) * 2)  # its covariance in the coordinates
 
     def latent(self, outputs: slice | Indices) -> Array:
         transform = self.transform.outputs(outputs)
@@ -134,11 +142,35 @@ class _Level:
             return None
         return self.transform.outputs(outputs).noise(own.y, own.noise_std)
 
-    def regress(self, folds: list[Indices]) -> None:
-        sampled = some_of(np.arange(self.own.y.shape[1]), SAMPLED)
-        true, z, n = self._coordinates(self.own), self.latent(sampled), len(self.own.x)
-        precision = None
-        if (noise := self._known_noise(sampled)) is not None:
+    def fit(self, x: Array, folds: list[Indices], job: Job) -> NoiseShape | None:
+        """If white noise matters and is not known, it is measured, and the fit is done again.
+        Returns how it depends on the encoded inputs x."""
+        z, n, learned = self.latent(self.sampled), len(x), self.noise.mean(axis=0)
+        self._regress(z, folds, self._known_noise(self.sampled))
+        loadings, truncation, white, *_ = self._residuals(self.sampled)
+        noisy = white > np.median(self.var - self.noise, axis=0) @ loadings[:-1] ** 2 + truncation
+        if self.own.noise_std is not None or not noisy.any():
+            return None
+        found = WhiteNoise.of(z[:n], self.projected @ z)
+        cov = self.projection.covariance(found.variances(self.latent(self.projection.used)[:n]))
+        # A coordinate's noise is all white, unless it exceeds that by more than chance would. Its
+        # members leave about half the runs' degrees of freedom.
+        ratios = learned / (np.diag(cov) + 1e-300)
+        scales = np.sqrt(np.where(ratios < chdtri(n / 2, 0.01) / (n / 2), ratios, 1))
+        self.white, white = cov * np.outer(scales, scales), found.variances(z[:n])
+        shape, self.relative = shape_of(x, found.levels, np.array([True]), job) or (
+            None,
+            self.relative,
+        )
+        self._regress(z, folds, self.relative * white if shape else None, white)
+        return shape
+
+    def _regress(
+        self, z: Array, folds: list[Indices], noise: Array | None, white: Array | None = None
+    ) -> None:
+        """For the sampled outputs z, whose `noise` may differ from run to run."""
+        true, n, precision = self._coordinates(self.own), len(self.own.x), None
+        if noise is not None:
             # The share of the signal that the coordinates fail to predict counts as noise too.
             share = np.median(self.var, axis=0).sum() / (true.var(axis=0).sum() + 1e-300)
             precision = 1 / (noise.mean(axis=1) + share * z[:n].var(axis=0).mean() + TINY**2)
@@ -162,8 +194,13 @@ class _Level:
         # (own,): how much of each run's noise variance stays in the loadings, at a typical point.
         shares = true @ self.final[:-1, :n] + self.final[-1, :n]
         self.leverage, self.precision = np.average(shares**2, 0, precision), precision
-        self.signal, self.n_dropped = signal_projector(true, z[:n], precision)
-        self.runs = leading_runs(self._residuals(sampled)[-1])
+        self.signal, self.n_dropped = signal_projector(true, z[:n], precision, white)
+        self.runs = leading_runs(self._residuals(self.sampled)[-1])
+
+    @property
+    def _white_shares(self) -> Array:
+        """(R,), in the coordinates' learned noise."""
+        return np.asarray(np.diag(self.white) / (self.noise.mean(axis=0) + 1e-300))
 
     def _residuals(self, outputs: Indices) -> tuple[Array, ...]:
         """The loadings, the truncation and white variances, the held-out means and their
@@ -178,7 +215,10 @@ class _Level:
         here, which = here[better], which[better]
         loadings[:, here], truncation[here], white[here] = np.eye(len(loadings))[:, which], 0, 0
         mean[:, here] = self.predicted[:, which]
-        var = self.var @ loadings[:-1] ** 2 + truncation + TINY**2
+        # The coordinates' white noise is in the signal too, where much of it may cancel.
+        var = (self.var - self.noise * self._white_shares).clip(0) @ (slopes := loadings[:-1]) ** 2
+        var += self.relative * np.vecdot(slopes, self.white @ slopes, axis=0).clip(0)
+        var += truncation + TINY**2
         return loadings, truncation, white, mean, var, (mean - clean) / np.sqrt(var)
 
     def calibrate(self, part: slice, columns: Columns) -> tuple[dict[str, Array], Validation]:
@@ -191,14 +231,19 @@ class _Level:
         for half in range(2):
             others = slice(1 - half, None, 2) if len(var) >= LEAST_RUNS else slice(None)
             var[half::2] *= _factors(squares[others])
-        var += white
+        var += self.relative * white
         # The signal has the same noise as the loadings, so no residual from it shows that.
-        inherited = self.leverage.sum() * white
+        inherited = self.leverage @ self.relative * white
         if (noise := self._known_noise(outputs)) is not None:
             inherited, white = self.leverage @ noise * (white > 0), noise.mean(axis=0)
         truncation = truncation + inherited / (factor + 1e-300)
         fields = {"loadings": loadings[:-1], "offset": loadings[-1], "factor": factor}
-        fields |= {"truncation": truncation, "white": white}
+        # An output has its own white noise, so it takes on only the rest of the coordinates'.
+        passed = self.noise.mean(axis=0)[:, None] * loadings[:-1] ** 2 + 1e-300
+        share = np.where(
+            white > 0, (1 - self._white_shares).clip(0) @ passed / passed.sum(axis=0), 1
+        )
+        fields |= {"truncation": truncation, "sharing": factor * share, "white": white}
         fields["modes"] = unit_columns(self.runs @ unit_columns(scores) + 1e-50)
         fields["error"] = np.mean((mean - transform(own.y)) ** 2, axis=0)
         shown = some_of(np.arange(len(var)), max(MOST_SHOWN // self.own.y.shape[1], 1))
@@ -228,9 +273,11 @@ def _level(
     borrowed = [_some(each, np.arange(len(each.x)), job) for each in below]
     order = np.argsort(held.rows)
     places = order[np.searchsorted(held.rows, own.numbers, sorter=order)]
-    level = _Level(own, borrowed, *basis, held.mean[places], held.std[places] ** 2)
+    noise = inner.moments(own.x)[2] * (not inner.noise_known)
+    level = _Level(own, borrowed, *basis, held.mean[places], held.std[places] ** 2, noise)
     x, alone = for_training(inner.encoder, own.x, inner.encoder.width), replace(job, sharded=False)
-    level.regress(design_of(x, columns, alone).folds(x, 10, job.seed, ALONE))
+    folds = design_of(x, columns, alone).folds(x, 10, job.seed, ALONE)
+    shape = level.fit(for_training(inner.encode, own.x, inner.committee.widths[0]), folds, alone)
     slabs = list(check.slabs(own.y.shape[1], 4 * level.final.shape[1]))
     parts = parallel_map(lambda part: level.calibrate(part, columns), slabs, job.n_threads)
     arrays = {key: np.hstack([own.pop(key) for own, _ in parts]) for key in list(parts[0][0])}
@@ -248,6 +295,7 @@ def _level(
         fidelity=inner.fidelity,
         lower=lower,
         inner=inner,
+        shape=shape,
         projection=projection,
     )
     return field, replace(scores, notes=inner.cross_validation.notes)

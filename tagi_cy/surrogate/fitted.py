@@ -22,6 +22,7 @@ from tagi_cy.surrogate.gaps import Gaps
 from tagi_cy.surrogate.layerwise import between, fixed_network, side_by_side
 from tagi_cy.surrogate.member import scaled_difference_var
 from tagi_cy.surrogate.predictor import Predictor
+from tagi_cy.surrogate.selection import Selection
 from tagi_cy.surrogate.settings import Settings
 
 
@@ -48,12 +49,17 @@ class Fitted(Predictor):
         return n_inputs + n_outputs * len(self.committee.rule.kinds)
 
     @property
+    def heteroscedastic(self) -> bool:
+        return self.calibration.shape is not None
+
+    @property
     def _guide(self) -> Fitted | None:
         return self.lower if len(self.guided) else None
 
-    def attending(self, outputs: frozenset[int] | None) -> Fitted:
-        """With only those outputs' members at work, so that its other results mean nothing."""
-        return replace(self, committee=replace(self.committee, wanted=outputs))
+    @override
+    def narrowed(self, outputs: Indices) -> Selection:
+        committee = replace(self.committee, wanted=frozenset(outputs.tolist()))
+        return Selection.of(self, replace(self, committee=committee), outputs)
 
     def _rows(self, x: Array, below: Array) -> Array:
         return np.ascontiguousarray(np.hstack([self.encoder(x), below[:, self.guided]]))
@@ -113,7 +119,7 @@ class Fitted(Predictor):
         return [self.passed_on(self._rows(x, below), v) for v in (*self._guide.inherited(x), var)]
 
     @override
-    def independent_noise(self, noise: Array) -> Array:
+    def independent_noise(self, x: Array, noise: Array) -> Array:
         return noise * self.noise_known
 
     @override
@@ -168,8 +174,6 @@ class Fitted(Predictor):
 
     @override
     def latent_draws(self, rngs: Generators) -> Callable[[Array], Array]:
-        if self.committee.wanted is not None:  # the modes mix all the outputs' deviations
-            return self.attending(None).latent_draws(rngs)
         draws, size = self.committee.draws(rngs), np.sqrt(self.calibration.epistemic)
         shifts = np.array([[rng.normal(0, np.sqrt(self.calibration.flat))] for rng in rngs])
         unseen = [rng.normal(0, np.sqrt(self.gaps.variances)) for rng in rngs] if self.gaps else []
@@ -226,13 +230,11 @@ class Fitted(Predictor):
 
         return Layerwise(fixed_network(side_by_side(parts), activation), before, after)
 
-    @override
     def describe(self) -> str:
-        noise = "input-dependent" if self.calibration.shape else "constant"
-        return f"{self.committee.describe()}, {'known' if self.noise_known else noise} noise"
+        return self.committee.describe()
 
-    @override
     def description(self) -> State:
+        """For the exported C, in the names of the template's `Model`."""
         fields: State = {"lower": self._guide, "n_guides": len(self.guided), "guides": self.guided}
         parts = self.encoder, self.transform, self.committee, self.calibration
         for part in *parts, self.extent, self.gaps:

@@ -1,7 +1,7 @@
 """The front door: raw simulator runs in, calibrated predictions out."""
 
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Literal, Self, final
 
@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 
 from tagi_cy._core.categories import encode
 from tagi_cy._core.cubature import TOLERANCE, checked_tolerance, warn_if_missed
-from tagi_cy._core.model import KeptRuns, Layerwise, Model, ReliabilityWarning, SavedModel
+from tagi_cy._core.model import KeptRuns, Layerwise, ReliabilityWarning, SavedModel
 from tagi_cy._core.propagation import read_gaussian
 from tagi_cy._core.runs import Columns, Runs, read_runs, remembered
 from tagi_cy._io.checkpoint import Checkpoint, Journal, PathLike, fingerprint
@@ -19,7 +19,7 @@ from tagi_cy._runtime.blas import serial_blas
 from tagi_cy._runtime.ranks import Ranks
 from tagi_cy._utils import validation as check
 from tagi_cy._utils.progress import progress_bar
-from tagi_cy._utils.types import Array, Indices, Names, State
+from tagi_cy._utils.types import Array, Names, State
 from tagi_cy.layers import GELU, Activation
 from tagi_cy.surrogate.cubature import cubature
 from tagi_cy.surrogate.data import Job
@@ -27,7 +27,7 @@ from tagi_cy.surrogate.field import Field
 from tagi_cy.surrogate.field_fitting import fit_any
 from tagi_cy.surrogate.fitted import Fitted
 from tagi_cy.surrogate.fitting import WRONG_GRADIENTS, score
-from tagi_cy.surrogate.narrowed import Narrowed
+from tagi_cy.surrogate.narrowed import PredictorModel
 from tagi_cy.surrogate.predictor import Predictor
 from tagi_cy.surrogate.settings import Settings, arguments_from_state
 from tagi_cy.surrogate.table import Table, read_first, require_runs, table_of, widened
@@ -42,7 +42,7 @@ def _restored(state: State, settings: Settings) -> Field | Fitted:
 
 
 @final
-class Surrogate(SavedModel):
+class Surrogate(PredictorModel, SavedModel):
     """A surrogate of a simulator, with intervals calibrated on held-out runs.
 
     It needs no settings. Each parameter but `output_bounds` overrides a choice that is otherwise
@@ -133,8 +133,7 @@ class Surrogate(SavedModel):
     @property
     def heteroscedastic(self) -> bool:
         """Whether the fitted noise depends on the inputs."""
-        fitted = self._fitted
-        return (fitted.inner if isinstance(fitted, Field) else fitted).calibration.shape is not None
+        return self._fitted.heteroscedastic
 
     @property
     def cross_validation(self) -> Validation:
@@ -143,12 +142,8 @@ class Surrogate(SavedModel):
         return self._fitted.cross_validation
 
     @property
-    def n_inputs(self) -> int:
-        return self._fitted.widths[0]
-
-    @property
-    def n_outputs(self) -> int:
-        return self._fitted.widths[1]
+    def _is_field(self) -> bool:
+        return isinstance(self._fitted, Field) or super()._is_field
 
     @property
     def fidelities(self) -> tuple[int, ...]:
@@ -318,11 +313,6 @@ class Surrogate(SavedModel):
         self._commit(result, runs)
         return self
 
-    def _over_rows(
-        self, function: Callable[[Array], tuple[Array, ...]], x: Any
-    ) -> tuple[Array, ...]:
-        return self._fitted.over_rows(function, x, self._columns, self.n_threads)
-
     def predict(self, x: ArrayLike, *, fidelity: int | None = None) -> Prediction:
         """Predict the outputs in their own units, with calibrated uncertainty.
 
@@ -355,25 +345,6 @@ class Surrogate(SavedModel):
         """
         level = self._at(fidelity)
         return level.over_rows(level.mean, x, self._columns, self.n_threads)[0]
-
-    def variance_by_fidelity(self, x: ArrayLike) -> Array:
-        return self._over_rows(self._fitted.variance_by_fidelity, x)[0]
-
-    def narrowed(self, outputs: Indices) -> Model | None:
-        return Narrowed(self, field, outputs) if isinstance(field := self._fitted, Field) else None
-
-    def _attending(self, outputs: Indices) -> Model:
-        if not isinstance(fitted := self._fitted, Fitted):
-            return self
-        twin = object.__new__(type(self))
-        vars(twin).update(vars(self), _result=fitted.attending(frozenset(outputs.tolist())))
-        return twin
-
-    def jacobian(self, x: ArrayLike) -> Array:
-        return self._over_rows(self._fitted.jacobian, x)[0]
-
-    def jacobian_var(self, x: ArrayLike) -> Array:
-        return self._over_rows(self._fitted.jacobian_var, x)[0]
 
     def propagate(
         self,
@@ -428,27 +399,6 @@ class Surrogate(SavedModel):
 
     def expected_q2(self) -> Array:
         return np.asarray(np.atleast_1d(self.cross_validation.q2))
-
-    def draw(self, seed: int) -> Callable[[ArrayLike], Array]:
-        """One function from the posterior.
-
-        Draws scatter about the mean of `predict` by its ``epistemic_var``.
-
-        Parameters
-        ----------
-        seed : int
-            Which one. The same seed gives the same function.
-
-        Returns
-        -------
-        callable
-            From x (n, X) to the noise-free outputs. It can be called again at new points.
-        """
-        values = self.draws([seed])
-        return lambda x: values(x)[0]
-
-    def draws(self, seeds: Sequence[int]) -> Callable[[ArrayLike], Array]:
-        return self._fitted.draws_over_rows(seeds, self._columns, self.n_threads)
 
     def validate(
         self,
@@ -505,6 +455,8 @@ class Surrogate(SavedModel):
         if self._result is None:
             return f"Surrogate(posterior={self.posterior!r}), not fitted"
         title = f"Surrogate(posterior={self.posterior!r}): {self._result.describe()}"
+        noise = "input-dependent" if self.heteroscedastic else "constant"
+        title += f", {'known' if self._result.noise_known else noise} noise"
         if len(levels := self.fidelities) > 1:
             title += f"; fidelities {', '.join(map(str, levels))}, scored at {levels[-1]}"
         return f"{title}\n{self.cross_validation}"

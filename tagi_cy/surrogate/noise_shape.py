@@ -44,6 +44,10 @@ class NoiseShape:
     def weigh(self, data: Data) -> Data:
         return replace(data, noise=self(data.x) ** self.powers) if self.powers.any() else data
 
+    def description(self) -> State:
+        """For the exported C."""
+        return {"shape": self.network, "shape_slopes": self.slopes, "shape_means": self.means}
+
     def state(self) -> State:
         return vars(self) | {"network": self.network._state()}
 
@@ -55,13 +59,24 @@ class NoiseShape:
 
 def find_noise_shape(rows: Data, held: HeldOut, job: Job) -> tuple[NoiseShape, Array] | None:
     """The shape and its cross-validated values at the held-out `rows`, if they show one."""
-    x, wanted = rows.x, job.settings.heteroscedastic
+    if rows.known:
+        return None
+    squares = (rows.y - held.mean) ** 2 / (held.var + held.noise + TINY)
     # Where the model's own variance outweighs the noise, that already has the shape.
     noise = held.noise.mean(axis=0)
-    noisy = noise > np.median(held.var, axis=0)
-    if rows.known or not (wanted or (wanted is None and len(x) >= 50 and noisy.any())):
+    if (found := shape_of(rows.x, squares, noise > np.median(held.var, axis=0), job)) is None:
         return None
-    roots = np.cbrt((rows.y - held.mean) ** 2 / (held.var + held.noise + TINY))
+    return replace(found[0], powers=found[0].powers * (noise > REAL_NOISE)), found[1]
+
+
+def shape_of(
+    x: Array, squares: Array, noisy: np.ndarray, job: Job
+) -> tuple[NoiseShape, Array] | None:
+    """The same from squared residuals (n, Y), for the outputs that are `noisy`."""
+    wanted = job.settings.heteroscedastic
+    if not (wanted or (wanted is None and len(x) >= 50 and noisy.any())):
+        return None
+    roots = np.cbrt(squares)
     roots = roots / (roots.mean(axis=0) + TINY) - 1
     layers = dense_layers((x.shape[1], 24, roots.shape[1]), GELU())
     epochs = int(np.clip(40_000 // len(x), 4, 40))
@@ -90,7 +105,7 @@ def find_noise_shape(rows: Data, held: HeldOut, job: Job) -> tuple[NoiseShape, A
         slopes = np.where(noisy & (slopes > needed), slopes.clip(0, 1.2), 0)
     if not slopes.any():
         return None
-    powers = 1.0 * (noise > REAL_NOISE) * (slopes > 0)
+    powers = 1.0 * (slopes > 0)
     shape = NoiseShape(serial(train(np.arange(len(x)))), slopes, np.ones(len(slopes)), powers)
     shape = replace(shape, means=shape.from_roots(predicted).mean(axis=0))
     return shape, shape.from_roots(predicted)

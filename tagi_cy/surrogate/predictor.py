@@ -14,7 +14,7 @@ from tagi_cy._results import Prediction
 from tagi_cy._runtime.blas import serial_blas
 from tagi_cy._runtime.threads import map_rows
 from tagi_cy._utils import validation as check
-from tagi_cy._utils.types import Array, Generators, State
+from tagi_cy._utils.types import Array, Generators, Indices, State
 from tagi_cy.layers import Activation
 from tagi_cy.surrogate.table import Table
 from tagi_cy.surrogate.transform import Transform
@@ -82,19 +82,15 @@ class Predictor(ABC):
     def jacobian_var(self, x: Array) -> tuple[Array]: ...
 
     @abstractmethod
-    def independent_noise(self, noise: Array) -> Array:
+    def independent_noise(self, x: Array, noise: Array) -> Array:
         """The part of the latent noise that the outputs do not share."""
+
+    @abstractmethod
+    def narrowed(self, outputs: Indices) -> Predictor:
+        """Of those outputs, for predictions alone."""
 
     def layerwise(self, activation: Activation) -> Layerwise | None:
         return None
-
-    @abstractmethod
-    def describe(self) -> str:
-        """For the printout."""
-
-    @abstractmethod
-    def description(self) -> State:
-        """For the exported C, in the names of the template's `Model`."""
 
     @property
     def levels(self) -> list[Self]:
@@ -136,18 +132,17 @@ class Predictor(ABC):
             return *own, transform.variance(mean, noise)
         return *own, np.maximum(transform.variance(mean, var + noise) - own[1], 0), mean, var, noise
 
-    def _shared(self, moments: Sequence[Array]) -> tuple[Array, Array]:
-        """The modes, and the share of each variance that follows them."""
-        assert self.modes is not None
+    def _shares(self, x: Array, moments: Sequence[Array]) -> Array:
+        """Of each variance, that follow the modes."""
         var, noise = moments[-2:]
         if len(moments) == 3:
             var, noise = (a * self.transform.scaling.inverse**2 for a in (var, noise))
-        return self.modes, 1 - self.independent_noise(noise) / (var + noise + 1e-300)
+        return 1 - self.independent_noise(x, noise) / (var + noise + 1e-300)
 
     def predict(self, x: Any, columns: Columns, n_threads: int | None) -> Prediction:
         def with_shares(rows: Array) -> tuple[Array, ...]:
             moments = self.moments(rows)
-            return moments if self.modes is None else (*moments, self._shared(moments)[1])
+            return moments if self.modes is None else (*moments, self._shares(rows, moments))
 
         mean, var, noise, *latent = self.over_rows(with_shares, x, columns, n_threads)
         shared = None if self.modes is None else (self.modes, latent.pop())

@@ -4,6 +4,7 @@ import ctypes
 import re
 import shutil
 import subprocess
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -247,6 +248,15 @@ def test_members_that_screen_their_inputs_beside_a_wide_one(tmp_path, monkeypatc
         "last_layer",
     }
     check(model, x, tmp_path)
+
+
+@pytest.mark.parametrize("name", ["5-field.tagi", "6-field.tagi"])
+def test_a_fields_noise_follows_the_inputs(name, tmp_path):
+    model = tg.load(Path(__file__).parents[1] / "saved" / name)
+    compiled = Compiled(model, tmp_path)
+    noises = [compiled("predict", [[x]], 16, 16, 16)[2] for x in (0.1, 0.9)]
+    assert_close(np.array(noises), model.predict([[0.1], [0.9]]).noise_var, 1e-9)
+    assert np.all(noises[0] != noises[1])
 
 
 @pytest.mark.slow

@@ -196,6 +196,42 @@ def test_a_noisy_fields_intervals_hold_its_noise_free_values(noise):
     assert np.sqrt(np.mean(errors**2)) < (0.04 if noise == "by row" else 0.09)
 
 
+@pytest.mark.parametrize("seed", [0, *(pytest.param(k, marks=pytest.mark.slow) for k in (1, 2, 3))])
+def test_quiet_and_noisy_outputs_each_recover_their_own_noise(seed):
+    x, std = np.asarray(INPUTS.sample(80, seed=seed)), np.resize([0.003, 0.3], 300)
+    y = bump(x) + std * np.random.default_rng(seed).normal(size=(80, 300))
+    model = quick(x, y, members=1)
+    ratios = np.sqrt(model.predict(NEW).noise_var.mean(axis=0)) / std
+    assert not model.heteroscedastic
+    for own in ratios[::2], ratios[1::2]:
+        np.testing.assert_allclose(np.quantile(own, [0.1, 0.5, 0.9]), 1, 0.2)
+
+
+@pytest.mark.slow
+def test_noise_that_the_outputs_share_is_not_taken_for_white():
+    x, rng = np.asarray(INPUTS.sample(80)), np.random.default_rng(0)
+    y = bump(x) + rng.normal(0, 0.05, (80, 1)) + rng.normal(0, 0.02, (80, 300))
+    p = quick(x, y, members=1).predict(NEW)
+    assert np.sqrt(p.cov_diag.mean()) == pytest.approx(0.02, rel=0.2)
+    assert 0.035 < np.std(p.sample(50).mean(axis=2) - p.mean.mean(axis=1)) < 0.08
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(3))
+def test_white_noise_follows_the_inputs(seed):
+    def observed(x):
+        return bump(x) + 0.1 * (x[:, 1:] - 0.8) * rng.normal(size=(len(x), 300))
+
+    x, rng = np.asarray(INPUTS.sample(80, seed=seed)), np.random.default_rng(seed)
+    model, new = quick(x, observed(x), members=1), np.asarray(NEW)
+    p = model.predict(new)
+    held = abs(observed(new) - p.mean) < 1.96 * p.std
+    assert model.heteroscedastic
+    assert 0.91 < held[new[:, 1] > 1.8].mean() < 0.985
+    assert 0.91 < held[new[:, 1] < 1.2].mean() < 0.995
+    assert_close(p.cov_diag + np.sum(p.cov_factor**2, axis=2), p.var, 1e-9)
+
+
 @pytest.mark.slow
 def test_a_prediction_needs_little_memory_beyond_its_results():
     model, x = quick(X, bump(X), members=1), np.tile(np.asarray(NEW), (100, 1))
