@@ -27,7 +27,7 @@ def spread_out(points: Array, weights: Array, count: int, rng: np.random.Generat
 class Mixture:
     shares: Array  # (K,)
     means: Array  # (K, D)
-    roots: Array  # (K, D, D): Cholesky factors
+    roots: Array  # (K, D, D): each times its transpose is a covariance
 
     @classmethod
     def _of(cls, points: Array, parts: Array) -> Mixture:
@@ -63,9 +63,17 @@ class Mixture:
             np.vstack([self.roots, other.roots]),
         )
 
+    def widened(self, factor: float) -> Mixture:
+        """Each std grows by that factor, but not past the prior's, which is one. To widen the axes
+        that the data leave alone would thin the density by the factor to the power D."""
+        axes, stds, _ = np.linalg.svd(self.roots)
+        return Mixture(
+            self.shares, self.means, axes * (factor * stds).clip(None, stds.clip(1))[:, None]
+        )
+
     @functools.cached_property
     def _whitening(self) -> tuple[Array, Array]:
-        scales = np.log(np.diagonal(self.roots, 0, 1, 2)).sum(axis=1)
+        scales = np.linalg.slogdet(self.roots)[1]
         return np.linalg.inv(self.roots), np.log(self.shares) - scales
 
     def density(self, points: Array) -> tuple[Array, Array]:

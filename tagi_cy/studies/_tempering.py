@@ -7,7 +7,6 @@ proposals follow a mixture fitted to them, so they jump between modes and run al
 
 import itertools
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -64,8 +63,8 @@ class Sampler:
         return self.power + float(np.exp(high))
 
     def _proposal(self, fitted: Mixture) -> Mixture:
-        """With wider copies, so that no point in a tail is stuck there."""
-        mixture = fitted.beside(replace(fitted, roots=2 * fitted.roots), 0.1)
+        """With wider copies, up to the prior's width, so that no point in a tail is stuck there."""
+        mixture = fitted.beside(fitted.widened(2), 0.15).beside(fitted.widened(1e100), 0.05)
         return mixture.beside(self.start, 0.02) if self.start and self.power == 1 else mixture
 
     def _walk(self, states: Array, mixture: Mixture) -> Iterator[tuple[Array, float]]:

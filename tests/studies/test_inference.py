@@ -59,6 +59,20 @@ def test_a_posterior_in_a_corner_of_its_prior(seed):
     assert (result.converged, result.reachable, result.unique) == (True, True, True)
 
 
+def test_a_ridge_among_thirty_inputs_leaves_no_chain_stuck():
+    def simulator(x):
+        calls.append(len(x))
+        return x[:, 0] ** 2 + x[:, 1:].sum(axis=1) / 10
+
+    calls = []
+    found = tg.infer_inputs(simulator, 2.1, tg.Inputs([stats.uniform()] * 30), 0.05)
+    first = grid((0, 1))
+    logs = stats.norm.logpdf(2.1, first[:, 0] ** 2 + 1.45, np.sqrt(0.05**2 + 29 / 1200))
+    assert_matches(found.mean[:1], found.std[:1], first, logs)
+    assert found.effective_size >= 8000
+    assert sum(calls) < 400_000
+
+
 def test_a_curved_ridge_is_one_mode():
     result, x = (
         tg.infer_inputs(lambda x: x.prod(1), 0.1, SQUARE, 0.002),
