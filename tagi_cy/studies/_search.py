@@ -16,6 +16,7 @@ MOST_ITERATIONS = 200
 INSIDE = 1e-8  # by which a solver aims within a limit, since it may stop just beyond its aim
 SAFE = 0.9  # the least `Study.success` of a design
 APART = 0.15  # of the box, between starts
+STILL = 1e-6  # of the box
 INFEASIBLE = 1e12
 
 
@@ -137,7 +138,13 @@ class Search:
             own = np.hstack([(problem.slopes(point(key)) * space.ranges)[:, smooth], -above])
             return np.vstack([np.eye(extra, width + extra, width), own])
 
-        limits = self._linear(start, extra)
+        def stop_at_rest(v: Array) -> None:
+            """At the best point, steps this short only follow a surrogate's rounding."""
+            path.append(x := point(v.tobytes()))
+            if np.all(abs(np.array([path[-2], best.x]) - x) <= STILL * space.ranges):
+                raise StopIteration
+
+        path, limits = [np.full(len(start), np.inf)], self._linear(start, extra)
         if first.shape[1] > 1:
             limits.append({"type": "ineq", "fun": lambda v: _room(values(v.tobytes())[1:])})
             limits[-1]["jac"] = lambda v: -slopes(v.tobytes())[1:]
@@ -152,6 +159,7 @@ class Search:
             constraints=limits,
             # Asked for more, SLSQP spends its line searches on a surrogate's rounding.
             tol=INSIDE if limits else 1e-10,
+            callback=stop_at_rest,
             options={"maxiter": iterations},
         )
         return best._replace(converged=result.nit < iterations)
