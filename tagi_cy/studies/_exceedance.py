@@ -1,6 +1,6 @@
 """The probability that outputs pass their thresholds."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, override
 
@@ -13,11 +13,12 @@ from tagi_cy._utils.points import normal_points, sobol_engine
 from tagi_cy._utils.types import Array, Indices
 from tagi_cy.studies._checks import Study, position
 from tagi_cy.studies._function import Function
+from tagi_cy.studies._importance import Found, rare_points
 from tagi_cy.studies._inputs import Inputs
 from tagi_cy.studies._responses import spread
 from tagi_cy.studies._result import Result, Table
 from tagi_cy.studies._sampling import REPLICATES, error_of
-from tagi_cy.studies._subsets import CHAIN, subset_simulation
+from tagi_cy.studies._subsets import CHAIN
 
 POINTS = 2**14  # a level
 PILOT = 1024  # points that show whether an event is rare
@@ -157,9 +158,8 @@ class _Margins:
 
 def _failing_points(
     margins: _Margins, inputs: Inputs, n: int, seeds: list[list[int]]
-) -> Iterator[tuple[Array, Array]]:
-    """For each seed: normal coordinates at which some mode fails, and weights that sum to that
-    probability.
+) -> list[Found]:
+    """For each seed, the points at which some mode fails.
 
     Levels of the greatest margin could follow one mode and lose another that is steeper. So each
     is sampled alone, and a point at which several fail is shared among them.
@@ -167,26 +167,30 @@ def _failing_points(
     A level's chains cost 2n evaluations for each mode. If one level would do, 2n Sobol' points
     for all the modes are about as accurate.
     """
-    pilot = margins(inputs.sample(1 if inputs.restricted else PILOT, "sobol"))
-    modes = margins.modes()
-    is_common = not inputs.restricted and np.mean(pilot.max(axis=1) > 0) >= CHAIN**-2
 
     def failing_modes(u: Array) -> Array:
         return np.asarray(np.sum(margins(inputs.weighted(u)[0]) > 0, axis=1))
 
-    def of_mode(mode: int, seed: list[int]) -> tuple[Array, Array]:
-        chance, u = subset_simulation(lambda x: modes[mode](x)[:, 0], inputs, n, [*seed, mode])
-        is_alone = len(modes) == 1 or len(u) == 0
-        return u, chance / (len(u) * (np.ones(len(u)) if is_alone else failing_modes(u).clip(1)))
+    def counted(seed: list[int]) -> Found:
+        u = normal_points(sobol_engine(len(inputs), seed), 2 * n)
+        return Found(u := u[failing_modes(u) > 0], np.full(len(u), 0.5 / n))
 
-    for seed in seeds:
-        if is_common:
-            u = normal_points(sobol_engine(len(inputs), seed), 2 * n)
-            u = u[failing_modes(u) > 0]
-            yield u, np.full(len(u), 0.5 / n)
-        else:
-            points, weights = zip(*(of_mode(k, seed) for k in range(len(modes))), strict=True)
-            yield np.vstack(points), np.concatenate(weights)
+    def of_mode(k: int) -> list[Found]:
+        found = rare_points(lambda x: modes[k](x)[:, 0], inputs, n, [[*seed, k] for seed in seeds])
+        margins.study.report(0.6 * (k + 1) / len(modes))
+        return found
+
+    def joined(*parts: Found) -> Found:
+        u, weights = map(np.concatenate, zip(*parts, strict=True))
+        is_alone = len(parts) == 1 or len(u) == 0
+        return Found(u, weights if is_alone else weights / failing_modes(u).clip(1))
+
+    if not inputs.restricted:
+        pilot = margins(inputs.sample(PILOT, "sobol"))
+        if np.mean(pilot.max(axis=1) > 0) >= CHAIN**-2:
+            return [counted(seed) for seed in seeds]
+    modes = margins.modes()
+    return list(map(joined, *map(of_mode, range(len(modes))), strict=True))
 
 
 def _nearest(margin: Callable[[Array], Array], inputs: Inputs, u: Array) -> Array:
@@ -294,12 +298,10 @@ def _epistemic(margins: _Margins, inputs: Inputs, seed: int, probability: float)
 
 
 def _estimate(margins: _Margins, inputs: Inputs, seed: int, event: str) -> Exceedance:
-    study, estimates = margins.study, np.zeros(REPLICATES)
-    found: Array = np.empty((0, len(inputs)))
-    seeds = [[seed, k] for k in range(REPLICATES)]
-    for replicate, (u, weights) in enumerate(_failing_points(margins, inputs, POINTS, seeds)):
-        estimates[replicate], found = weights.sum(), max(found, u, key=len)
-        study.report(0.6 * (replicate + 1) / REPLICATES)
+    study, seeds = margins.study, [[seed, k] for k in range(REPLICATES)]
+    replicates = _failing_points(margins, inputs, POINTS, seeds)
+    estimates = np.array([each.weights.sum() for each in replicates])
+    found = max((each.points for each in replicates), key=len)
     probability = min(float(estimates.mean()), 1.0)
     # Sobol' points are so even that all replicates may count alike, to within one point.
     error = max(float(error_of(estimates)), probability / POINTS)

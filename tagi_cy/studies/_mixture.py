@@ -1,9 +1,10 @@
-"""A Gaussian mixture that follows weighted points, to propose moves and to tell modes apart."""
+"""A Gaussian mixture that follows weighted points, to propose others and to tell modes apart."""
 
 import functools
 from dataclasses import dataclass
 
 import numpy as np
+lazy from scipy.special import ndtri
 
 from tagi_cy._utils.types import Array
 
@@ -43,10 +44,13 @@ class Mixture:
         return cls(shares, means, np.linalg.cholesky(cov + 1e-24 * np.eye(width)))
 
     @classmethod
-    def fit(cls, points: Array, weights: Array, rng: np.random.Generator) -> Mixture:
-        """By expectation-maximisation. One Gaussian serves if Akaike's criterion prefers it."""
+    def fit(
+        cls, points: Array, weights: Array, rng: np.random.Generator, worth: float = 1
+    ) -> Mixture:
+        """By expectation-maximisation. One Gaussian serves if Akaike's criterion prefers it. Each
+        point is `worth` that share of an independent one."""
         weights, width = weights / weights.sum(), points.shape[1]
-        single, size = cls._of(points, weights[None]), 1 / (weights @ weights)
+        single, size = cls._of(points, weights[None]), worth / (weights @ weights)
         if (count := min(int(size / (POINTS_A_COORDINATE * width)), MOST_COMPONENTS)) < 2:
             return single
         nearest = spread_out(points / (points.std(axis=0) + 1e-300), weights, count, rng)
@@ -63,13 +67,26 @@ class Mixture:
             np.vstack([self.roots, other.roots]),
         )
 
-    def widened(self, factor: float) -> Mixture:
-        """Each std grows by that factor, but not past the prior's, which is one. To widen the axes
-        that the data leave alone would thin the density by the factor to the power D."""
+    def with_tails(self) -> Mixture:
+        """Beside copies of twice its stds, and of the prior's, which are one. No std grows past
+        that: to widen the axes that are as in the prior would thin a copy by 2 to the power D."""
         axes, stds, _ = np.linalg.svd(self.roots)
-        return Mixture(
-            self.shares, self.means, axes * (factor * stds).clip(None, stds.clip(1))[:, None]
+        wide, widest = (
+            Mixture(self.shares, self.means, axes * each[:, None])
+            for each in (np.minimum(2 * stds, stds.clip(1)), stds.clip(1))
         )
+        return self.beside(wide, 0.15).beside(widest, 0.05)
+
+    def points(self, u: Array) -> Array:
+        """(n, D), from uniform points (n, D + 1)."""
+        own, z = np.searchsorted(np.cumsum(self.shares)[:-1], u[:, 0]), ndtri(u[:, 1:])
+        return self._moved(self.means[own], own, z)
+
+    def _moved(self, points: Array, own: np.ndarray, z: Array) -> Array:
+        """In place, by steps z in the units of each one's own component."""
+        for k, root in enumerate(self.roots):
+            points[own == k] += z[own == k] @ root.T
+        return points
 
     @functools.cached_property
     def _whitening(self) -> tuple[Array, Array]:
@@ -91,9 +108,7 @@ class Mixture:
         own = np.sum(np.cumsum(odds, axis=0)[:-1] < rng.random(len(points)), axis=0)
         noise = rng.normal(size=points.shape) * strides[:, None]
         result = points + (np.sqrt(1 - strides**2) - 1)[:, None] * (points - self.means[own])
-        for k, root in enumerate(self.roots):
-            result[own == k] += noise[own == k] @ root.T
-        return np.asarray(result)
+        return self._moved(result, own, noise)
 
     def modes(self, points: Array, logs: Array) -> np.ndarray:
         """Each point's mode, given the true log densities there. Components are joined, from the

@@ -63,8 +63,8 @@ class Sampler:
         return self.power + float(np.exp(high))
 
     def _proposal(self, fitted: Mixture) -> Mixture:
-        """With wider copies, up to the prior's width, so that no point in a tail is stuck there."""
-        mixture = fitted.beside(fitted.widened(2), 0.15).beside(fitted.widened(1e100), 0.05)
+        """With wider copies, so that no point in a tail is stuck there."""
+        mixture = fitted.with_tails()
         return mixture.beside(self.start, 0.02) if self.start and self.power == 1 else mixture
 
     def _walk(self, states: Array, mixture: Mixture) -> Iterator[tuple[Array, float]]:

@@ -36,6 +36,17 @@ def test_exceedance_finds_both_tails(threshold):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("steepness", [1, 5, 50])
+def test_exceedance_finds_a_failure_that_comes_with_no_warning(steepness, seed):
+    def margin(x):
+        return np.maximum(x[:, 0] - 4.5, steepness * (x[:, 1] - 4.3))
+
+    found = tg.exceedance(margin, tg.Inputs([stats.norm()] * 6), 0, seed=seed)
+    truth = 1 - stats.norm.cdf(4.5) * stats.norm.cdf(4.3)
+    assert abs(found.probability - truth) < 2 * found.error < 0.05 * truth
+
+
 def test_exceedance_of_a_skewed_input_and_in_many_dimensions():
     skewed = stats.lognorm(1)
     result = tg.exceedance(network(([[1]], 0)), tg.Inputs([skewed]), skewed.isf(1e-6))
@@ -51,7 +62,10 @@ def test_the_interval_holds_the_epistemic_uncertainty():
     net = network(([[1, 0]], 0))
     net.layers[0].bias_var = 0.2**2
     low, high = tg.exceedance(net, NORMAL, 3).interval
-    assert stats.norm.isf([high, low]) == pytest.approx([3 - 0.39, 3 + 0.39], abs=0.15)
+    biases = net.draws(range(80))([[0, 0]]).ravel()  # those that the study draws
+    ends = np.quantile(biases, [0.975, 0.025], method="weibull")
+    assert biases.std() == pytest.approx(0.2, rel=0.2)
+    assert stats.norm.isf([high, low]) == pytest.approx(3 - ends, abs=0.03)
 
 
 def test_minimize_and_suggestions_towards_the_minimum():
