@@ -4,6 +4,7 @@ One subset simulation finds the region. More of them take over where the mixture
 does among hundreds of inputs.
 """
 
+import contextlib
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -46,9 +47,10 @@ def _by_mixture(score: Score, inputs: Inputs, mixture: Mixture, n: int, seed: li
 def _scouted(score: Score, inputs: Inputs, chance: float, rng: np.random.Generator) -> Array:
     """Levels lose a part of the region that the score gives no early sign of. Points from a
     distribution that reaches it in two stds find every part, and chains then bring them to where
-    it is likely."""
-    u = normal_points(sobol_engine(len(inputs), rng), FITTED) * max(-ndtri(chance) / 2, 1)
-    points, stride = scored(score, inputs, u.clip(-8, 8)), 0.6
+    it is likely. What lies a std beyond it adds too little to seek."""
+    reach = max(-ndtri(chance), 2)
+    u = normal_points(sobol_engine(len(inputs), rng), FITTED) * reach / 2
+    points, stride = scored(score, inputs, u.clip(-reach - 1, reach + 1)), 0.6
     points = points[points[:, -1] > 0]
     for _ in range(2 * bool(len(points))):
         starts = points[np.arange(-FITTED // CHAIN, 0) % len(points)]
@@ -62,8 +64,10 @@ def _proposal(score: Score, inputs: Inputs, found: Found, seed: list[int]) -> Mi
 
     rng = np.random.default_rng(seed)
     mixture = fitted(found.points[resampled(np.log(found.weights), FITTED, rng)])
-    if len(u := _scouted(score, inputs, found.weights.sum(), rng)):
-        mixture = mixture.beside(fitted(u), 0.25)
+    # Scouts go where the study itself need not, and a function may be undefined there.
+    with contextlib.suppress(ValueError, FloatingPointError), np.errstate(invalid="ignore"):
+        if len(u := _scouted(score, inputs, found.weights.sum(), rng)):
+            mixture = mixture.beside(fitted(u), 0.25)
     return mixture.with_tails()
 
 

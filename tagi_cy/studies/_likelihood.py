@@ -207,9 +207,10 @@ class Likelihood:
         possible = np.flatnonzero(logs > -np.inf)
         for part in (possible[rows] for rows in self._slabs(len(possible))):
             rows = self._rows(x[part])
-            regions = self.study.regions(rows).reshape(len(part), self.n_rows, -1)
-            with np.errstate(divide="ignore"):  # of the chance that every setting's run works
-                logs[part] += np.log(regions.all(axis=1).mean(axis=1))
+            if self.study.failure_chance is not None:
+                regions = self.study.regions(rows).reshape(len(part), self.n_rows, -1)
+                with np.errstate(divide="ignore"):  # of the chance that every setting's run works
+                    logs[part] += np.log(regions.all(axis=1).mean(axis=1))
             result[part, 1:] = self._scores(rows, u[part], variances)
         result[:, 0] = logs
         return result

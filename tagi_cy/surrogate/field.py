@@ -139,9 +139,8 @@ class Field(Predictor):
         fields |= {"loadings": self.loadings.T, "offset": self.offset}
         fields |= {"epistemic": self.factor, "flat": self.truncation, "noise": self.white}
         fields["sharing"] = None if self.noise_known else self.sharing
-        return (
-            fields | self.transform.description() | (self.shape.description() if self.shape else {})
-        )
+        fields |= self.shape.description() if self.shape else {}
+        return fields | self.transform.description()
 
     @override
     def state(self) -> State:

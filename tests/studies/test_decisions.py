@@ -47,6 +47,11 @@ def test_exceedance_finds_a_failure_that_comes_with_no_warning(steepness, seed):
     assert abs(found.probability - truth) < 2 * found.error < 0.05 * truth
 
 
+def test_a_function_need_not_be_defined_far_from_the_failures():
+    found = tg.exceedance(lambda x: x[:, 0] + 0 * np.sqrt(x[:, 1] + 5.5), NORMAL, 5.5)
+    assert found.probability == pytest.approx(stats.norm.sf(5.5), rel=0.02)
+
+
 def test_exceedance_of_a_skewed_input_and_in_many_dimensions():
     skewed = stats.lognorm(1)
     result = tg.exceedance(network(([[1]], 0)), tg.Inputs([skewed]), skewed.isf(1e-6))
