@@ -149,11 +149,12 @@ class _Margins:
         """Each alone, which is cheaper."""
         if not self._by_output:
             return [self]
-        parts = self.thresholds, self.scales, self.constants
-        return [
-            _Margins(*self.study.focused(self.outputs[k]), *(a[k] for a in parts), True, self.score)
-            for k in np.arange(len(self.outputs))[:, None]
-        ]
+        return [self._of_output(k) for k in np.arange(len(self.outputs))[:, None]]
+
+    def _of_output(self, k: Indices) -> _Margins:
+        study, outputs = self.study.focused(self.outputs[k])
+        own = self.thresholds[k], self.scales[k], self.constants[k]
+        return _Margins(study, outputs, *own, self.series, self.score)
 
 
 def _failing_points(

@@ -66,7 +66,7 @@ def _proposal(score: Score, inputs: Inputs, found: Found, seed: list[int]) -> Mi
     mixture = fitted(found.points[resampled(np.log(found.weights), FITTED, rng)])
     # Scouts go where the study itself need not, and a function may be undefined there.
     with contextlib.suppress(ValueError, FloatingPointError), np.errstate(invalid="ignore"):
-        if len(u := _scouted(score, inputs, found.weights.sum(), rng)):
+        if len(u := _scouted(score, inputs, float(found.weights.sum()), rng)):
             mixture = mixture.beside(fitted(u), 0.25)
     return mixture.with_tails()
 

@@ -56,8 +56,9 @@ class Loadings:
 
     def __post_init__(self) -> None:
         self.sampled = some_of(np.arange(self.own.y.shape[1]), SAMPLED)
-        self.relative = np.ones((len(self.own.x), 1))  # each run's white noise, over the mean
-        self.white = np.zeros((self.projection.rank,) * 2)  # its covariance in the coordinates
+        # Each run's white noise over the mean, and that noise's covariance in the coordinates.
+        self.relative: Array = np.ones((len(self.own.x), 1))
+        self.white: Array = np.zeros((self.projection.rank,) * 2)
 
     def latent(self, outputs: slice | Indices) -> Array:
         transform = self.transform.outputs(outputs)
