@@ -17,7 +17,7 @@ from tagi_cy.studies._importance import Found, rare_points
 from tagi_cy.studies._inputs import Inputs
 from tagi_cy.studies._responses import spread
 from tagi_cy.studies._result import Result, Table
-from tagi_cy.studies._sampling import REPLICATES, error_of
+from tagi_cy.studies._sampling import REPLICATES, error_of, resampled
 from tagi_cy.studies._subsets import CHAIN
 
 POINTS = 2**14  # a level
@@ -115,10 +115,8 @@ class _Margins:
     def of(
         cls, study: Study, inputs: Inputs, limits: dict[int, float], signs: Array, series: bool
     ) -> _Margins:
-        (study, outputs), thresholds = (
-            study.focused(np.array([*limits])),
-            np.array([*limits.values()]),
-        )
+        study, outputs = study.focused(np.array([*limits]))
+        thresholds = np.array([*limits.values()])
         y = study.mean(inputs.sample(256, "random"))[:, outputs]
         varies = np.ptp(y, axis=0) > 0
         scales = signs * np.where(varies, y.std(axis=0), spread(y, thresholds))
@@ -302,7 +300,7 @@ def _estimate(margins: _Margins, inputs: Inputs, seed: int, event: str) -> Excee
     study, seeds = margins.study, [[seed, k] for k in range(REPLICATES)]
     replicates = _failing_points(margins, inputs, POINTS, seeds)
     estimates = np.array([each.weights.sum() for each in replicates])
-    found = max((each.points for each in replicates), key=len)
+    found, weights = max(replicates, key=lambda each: len(each.points))
     probability = min(float(estimates.mean()), 1.0)
     # Sobol' points are so even that all replicates may count alike, to within one point.
     error = max(float(error_of(estimates)), probability / POINTS)
@@ -315,7 +313,8 @@ def _estimate(margins: _Margins, inputs: Inputs, seed: int, event: str) -> Excee
     )
     point, distance = None, np.inf
     if len(found):
-        study.check_range(inputs.weighted(found)[0], "the inputs that pass the threshold")
+        likely = found[resampled(np.log(weights + 1e-300), PILOT, np.random.default_rng(seed))]
+        study.check_range(inputs.weighted(likely)[0], "the inputs that pass the threshold")
         u = _nearest(lambda x: margins(x).max(axis=1), inputs, found)
         point, distance = inputs.labelled(inputs.weighted(u[None])[0])[0], float(u @ u) ** 0.5
     names = tuple(study.input_names)
