@@ -97,7 +97,7 @@ def test_draws_together_are_those_of_their_seeds(kind):
 @every_kind
 def test_a_narrowed_model_gives_its_outputs_as_the_whole_one_does(kind):
     model, x = trained(kind), NEW * [2, 1, 1]
-    part = model.narrowed(np.array([1]))
+    part = model.narrowed([1])
     assert part.n_outputs == 1
     for call in (
         lambda m: m.predict_mean(x),

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import final, override
 
+import numpy as np
 from numpy.typing import ArrayLike
 
 from tagi_cy._core.model import Model
@@ -68,7 +69,7 @@ class PredictorModel(Model):
 
     @override
     def narrowed(self, outputs: Indices) -> Model | None:
-        return Narrowed(self, outputs) if len(outputs) < self.n_outputs else None
+        return Narrowed(self, np.asarray(outputs)) if len(outputs) < self.n_outputs else None
 
 
 @final
