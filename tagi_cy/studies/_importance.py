@@ -4,7 +4,7 @@ One subset simulation finds the region. More of them take over where the mixture
 does among hundreds of inputs.
 """
 
-import contextlib
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -44,6 +44,18 @@ def _by_mixture(score: Score, inputs: Inputs, mixture: Mixture, n: int, seed: li
     return Found(u, np.exp(logs - np.vecdot(u, u) / 2 - mixture.density(u)[0]) / n)
 
 
+def _where_defined(score: Score, x: Array) -> Array:
+    """Scouts and the mixture go beyond the points that a subset simulation has checked, and a
+    function may be undefined there. Such rows are found by halving, and count as not failing."""
+    try:
+        with np.errstate(invalid="ignore"):
+            return score(x)
+    except ValueError, FloatingPointError:
+        if len(x) == 1:
+            return np.full(1, -np.inf)
+    return np.concatenate([_where_defined(score, half) for half in np.array_split(x, 2)])
+
+
 def _scouted(score: Score, inputs: Inputs, chance: float, rng: np.random.Generator) -> Array:
     """Levels lose a part of the region that the score gives no early sign of. Points from a
     distribution that reaches it in two stds find every part, and chains then bring them to where
@@ -64,10 +76,8 @@ def _proposal(score: Score, inputs: Inputs, found: Found, seed: list[int]) -> Mi
 
     rng = np.random.default_rng(seed)
     mixture = fitted(found.points[resampled(np.log(found.weights), FITTED, rng)])
-    # Scouts go where the study itself need not, and a function may be undefined there.
-    with contextlib.suppress(ValueError, FloatingPointError), np.errstate(invalid="ignore"):
-        if len(u := _scouted(score, inputs, float(found.weights.sum()), rng)):
-            mixture = mixture.beside(fitted(u), 0.25)
+    if len(u := _scouted(score, inputs, float(found.weights.sum()), rng)):
+        mixture = mixture.beside(fitted(u), 0.25)
     return mixture.with_tails()
 
 
@@ -82,8 +92,9 @@ def rare_points(score: Score, inputs: Inputs, n: int, seeds: list[list[int]]) ->
     first, mixed = _by_subsets(score, inputs, n, seeds[0]), None
     # One seed has no scatter, and with more inputs chance would set the mixture's covariances.
     if len(seeds) > 1 and len(first.points) and len(inputs) ** 2 <= FITTED:
-        mixture, rough = _proposal(score, inputs, first, [*seeds[0], 1]), first.weights.sum()
-        mixed = [_by_mixture(score, inputs, mixture, n // 2, [*seed, 2]) for seed in seeds]
+        tolerant = functools.partial(_where_defined, score)
+        mixture, rough = _proposal(tolerant, inputs, first, [*seeds[0], 1]), first.weights.sum()
+        mixed = [_by_mixture(tolerant, inputs, mixture, n // 2, [*seed, 2]) for seed in seeds]
         # Each level adds (CHAIN − 1)/n to the relative variance, and its chains about double that.
         scatter = np.sqrt(2 * (CHAIN - 1) / n * max(-np.log(rough) / np.log(CHAIN), 1))
         mean, error = _estimate(mixed)

@@ -52,6 +52,16 @@ def test_a_function_need_not_be_defined_far_from_the_failures():
     assert found.probability == pytest.approx(stats.norm.sf(5.5), rel=0.02)
 
 
+@pytest.mark.parametrize("seed", [1, 2])
+def test_scouts_at_undefined_points_do_not_end_the_search(seed):
+    def margin(x):
+        return np.maximum(x[:, 0] - 4.5, 50 * (x[:, 1] - 4.3)) + 0 * np.sqrt(x[:, 2] + 5.2)
+
+    found = tg.exceedance(margin, tg.Inputs([stats.norm()] * 6), 0, seed=seed)
+    truth = 1 - stats.norm.cdf(4.5) * stats.norm.cdf(4.3)
+    assert found.probability == pytest.approx(truth, rel=0.05)
+
+
 def test_exceedance_of_a_skewed_input_and_in_many_dimensions():
     skewed = stats.lognorm(1)
     result = tg.exceedance(network(([[1]], 0)), tg.Inputs([skewed]), skewed.isf(1e-6))
