@@ -13,11 +13,11 @@ from tagi_cy._utils.points import normal_points, sobol_engine
 from tagi_cy._utils.types import Array, Indices
 from tagi_cy.studies._checks import Study, position
 from tagi_cy.studies._function import Function
-from tagi_cy.studies._importance import Found, rare_points
+from tagi_cy.studies._importance import Found, estimate, rare_points
 from tagi_cy.studies._inputs import Inputs
 from tagi_cy.studies._responses import spread
 from tagi_cy.studies._result import Result, Table
-from tagi_cy.studies._sampling import REPLICATES, error_of, resampled
+from tagi_cy.studies._sampling import REPLICATES, resampled
 from tagi_cy.studies._subsets import CHAIN
 
 POINTS = 2**14  # a level
@@ -123,8 +123,8 @@ class _Margins:
         return cls(study, outputs, thresholds, scales, np.where(varies, np.nan, y[0]), series)
 
     @property
-    def _by_output(self) -> bool:
-        return self.series and len(self.outputs) <= MOST_MODES
+    def n_modes(self) -> int:
+        return len(self.outputs) if self.series and len(self.outputs) <= MOST_MODES else 1
 
     def from_outputs(self, y: Array) -> Array:
         """An output that rests at a constant is endlessly many stds from its threshold, so it
@@ -132,7 +132,7 @@ class _Margins:
         y = y.reshape(len(y), -1)[:, self.outputs]
         each = (y - self.thresholds) / self.scales
         each = np.where(y == self.constants, np.where(each > 0, FAR, -FAR), each)
-        if self._by_output:
+        if self.n_modes > 1:
             return np.asarray(each)
         return np.asarray((np.max if self.series else np.min)(each, axis=1, keepdims=True))
 
@@ -143,15 +143,12 @@ class _Margins:
         scores[self.outputs] = self.score * np.sign(self.scales)
         return self.from_outputs(self.study.model.predict(x).at_score(scores, noise=False))
 
-    def modes(self) -> list[_Margins]:
-        """Each alone, which is cheaper."""
-        if not self._by_output:
-            return [self]
-        return [self._of_output(k) for k in np.arange(len(self.outputs))[:, None]]
-
-    def _of_output(self, k: Indices) -> _Margins:
-        study, outputs = self.study.focused(self.outputs[k])
-        own = self.thresholds[k], self.scales[k], self.constants[k]
+    def of_modes(self, chosen: np.ndarray) -> _Margins:
+        """Those alone, which is cheaper."""
+        if self.n_modes == 1:
+            return self
+        study, outputs = self.study.focused(self.outputs[chosen])
+        own = self.thresholds[chosen], self.scales[chosen], self.constants[chosen]
         return _Margins(study, outputs, *own, self.series, self.score)
 
 
@@ -167,29 +164,29 @@ def _failing_points(
     for all the modes are about as accurate.
     """
 
-    def failing_modes(u: Array) -> Array:
-        return np.asarray(np.sum(margins(inputs.weighted(u)[0]) > 0, axis=1))
-
     def counted(seed: list[int]) -> Found:
         u = normal_points(sobol_engine(len(inputs), seed), 2 * n)
-        return Found(u := u[failing_modes(u) > 0], np.full(len(u), 0.5 / n))
+        u = u[margins(inputs.weighted(u)[0]).max(axis=1) > 0]
+        return Found(u, np.full(len(u), 0.5 / n))
 
     def of_mode(k: int) -> list[Found]:
-        found = rare_points(lambda x: modes[k](x)[:, 0], inputs, n, [[*seed, k] for seed in seeds])
-        margins.study.report(0.6 * (k + 1) / len(modes))
-        return found
+        own, others = margins.of_modes(modes == k), margins.of_modes(modes != k)
 
-    def joined(*parts: Found) -> Found:
-        u, weights = map(np.concatenate, zip(*parts, strict=True))
-        is_alone = len(parts) == 1 or len(u) == 0
-        return Found(u, weights if is_alone else weights / failing_modes(u).clip(1))
+        def shared(u: Array, weights: Array) -> Found:
+            if len(modes) > 1 and len(u):
+                weights = weights / (1 + np.sum(others(inputs.weighted(u)[0]) > 0, axis=1))
+            return Found(u, weights)
+
+        found = rare_points(lambda x: own(x)[:, 0], inputs, n, [[*seed, k] for seed in seeds])
+        margins.study.report(0.6 * (k + 1) / len(modes))
+        return [shared(*each) for each in found]
 
     if not inputs.restricted:
         pilot = margins(inputs.sample(PILOT, "sobol"))
         if np.mean(pilot.max(axis=1) > 0) >= CHAIN**-2:
             return [counted(seed) for seed in seeds]
-    modes = margins.modes()
-    return list(map(joined, *map(of_mode, range(len(modes))), strict=True))
+    modes = np.arange(margins.n_modes)
+    return list(map(Found.joined, *map(of_mode, range(len(modes))), strict=True))
 
 
 def _nearest(margin: Callable[[Array], Array], inputs: Inputs, u: Array) -> Array:
@@ -269,7 +266,7 @@ def exceedance(
         )
         signs = np.array([-1.0 if k in lower else 1.0 for k in limits])
         margins = _Margins.of(study, inputs, limits, signs, system == "any")
-        return _estimate(margins, inputs, seed, event)
+        return _result(margins, inputs, seed, event)
 
 
 def _epistemic(margins: _Margins, inputs: Inputs, seed: int, probability: float) -> Array:
@@ -296,14 +293,13 @@ def _epistemic(margins: _Margins, inputs: Inputs, seed: int, probability: float)
     return np.asarray(unit * np.quantile(shares, [0.025, 0.975], method="weibull"))
 
 
-def _estimate(margins: _Margins, inputs: Inputs, seed: int, event: str) -> Exceedance:
+def _result(margins: _Margins, inputs: Inputs, seed: int, event: str) -> Exceedance:
     study, seeds = margins.study, [[seed, k] for k in range(REPLICATES)]
     replicates = _failing_points(margins, inputs, POINTS, seeds)
-    estimates = np.array([each.weights.sum() for each in replicates])
+    probability, error = estimate(replicates)
     found, weights = max(replicates, key=lambda each: len(each.points))
-    probability = min(float(estimates.mean()), 1.0)
     # Sobol' points are so even that all replicates may count alike, to within one point.
-    error = max(float(error_of(estimates)), probability / POINTS)
+    probability, error = min(probability, 1.0), max(error, probability / POINTS)
     low, high = (
         [probability] * 2 if study.is_exact else _epistemic(margins, inputs, seed, probability)
     )

@@ -1,25 +1,22 @@
-"""A rare region's probability, by importance sampling from a mixture that is fitted to it.
+"""A rare region's probability, by importance sampling.
 
-One subset simulation finds the region. More of them take over where the mixture serves badly, as it
-does among hundreds of inputs.
+A small subset simulation finds the region, and a proposal is fitted to it. Where that has too few
+points, as on a shell around hundreds of inputs, subset simulations measure what it leaves out.
 """
 
 import functools
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
-lazy from scipy.special import ndtri
 
-from tagi_cy._utils.points import normal_points, sobol_engine, unit_points
+from tagi_cy._utils.points import normal_points, sobol_engine
 from tagi_cy._utils.types import Array
 from tagi_cy.studies._inputs import Inputs
-from tagi_cy.studies._mixture import Mixture
-from tagi_cy.studies._sampling import error_of, resampled
-from tagi_cy.studies._subsets import CHAIN, chains, scored, subset_simulation
+from tagi_cy.studies._proposal import Proposal, covering
+from tagi_cy.studies._sampling import error_of
+from tagi_cy.studies._subsets import Score, scored, subset_simulation
 
-type Score = Callable[[Array], Array]
-FITTED = 4096  # points that the mixture follows
+HEAVIEST = 1 / 32  # of a replicate's probability: a point that carries more is not covered
 
 
 class Found(NamedTuple):
@@ -28,24 +25,35 @@ class Found(NamedTuple):
     points: Array
     weights: Array
 
+    @classmethod
+    def joined(cls, *parts: Found) -> Found:
+        return cls(*map(np.concatenate, zip(*parts, strict=True)))
+
+
+def estimate(replicates: list[Found]) -> tuple[float, float]:
+    """The probability and its 95% error."""
+    estimates = np.array([each.weights.sum() for each in replicates])
+    return float(estimates.mean()), float(error_of(estimates))
+
 
 def _by_subsets(score: Score, inputs: Inputs, n: int, seed: list[int]) -> Found:
     chance, u = subset_simulation(score, inputs, n, seed)
     return Found(u, np.full(len(u), chance / max(len(u), 1)))
 
 
-def _by_mixture(score: Score, inputs: Inputs, mixture: Mixture, n: int, seed: list[int]) -> Found:
-    u = mixture.points(unit_points(sobol_engine(len(inputs) + 1, seed), n))
-    *_, logs, values = scored(score, inputs, u).T
+def _by_proposal(
+    score: Score, inputs: Inputs, proposal: Proposal, n: int, seed: list[int]
+) -> Found:
+    *_, logs, values = scored(score, inputs, u := proposal.points(n, seed)).T
     u, logs = u[values > 0], logs[values > 0]
     if inputs.restricted:  # its weights are known up to their mean
         usual = inputs.weighted(normal_points(sobol_engine(len(inputs), seed), 4 * n))[1]
         logs -= np.logaddexp.reduce(usual) - np.log(len(usual))
-    return Found(u, np.exp(logs - np.vecdot(u, u) / 2 - mixture.density(u)[0]) / n)
+    return Found(u, np.exp(logs + proposal.log_weights(u)) / n)
 
 
 def _where_defined(score: Score, x: Array) -> Array:
-    """Scouts and the mixture go beyond the points that a subset simulation has checked, and a
+    """Scouts and the proposal go beyond the points that a subset simulation has checked, and a
     function may be undefined there. Such rows are found by halving, and count as not failing."""
     try:
         with np.errstate(invalid="ignore"):
@@ -56,54 +64,33 @@ def _where_defined(score: Score, x: Array) -> Array:
     return np.concatenate([_where_defined(score, half) for half in np.array_split(x, 2)])
 
 
-def _scouted(score: Score, inputs: Inputs, chance: float, rng: np.random.Generator) -> Array:
-    """Levels lose a part of the region that the score gives no early sign of. Points from a
-    distribution that reaches it in two stds find every part, and chains then bring them to where
-    it is likely. What lies a std beyond it adds too little to seek."""
-    reach = max(-ndtri(chance), 2)
-    u = normal_points(sobol_engine(len(inputs), rng), FITTED) * reach / 2
-    points, stride = scored(score, inputs, u.clip(-reach - 1, reach + 1)), 0.6
-    points = points[points[:, -1] > 0]
-    for _ in range(2 * bool(len(points))):
-        starts = points[np.arange(-FITTED // CHAIN, 0) % len(points)]
-        points, stride = chains(score, inputs, starts, 0, stride, rng)
-    return points[:, :-2]
-
-
-def _proposal(score: Score, inputs: Inputs, found: Found, seed: list[int]) -> Mixture:
-    def fitted(u: Array) -> Mixture:
-        return Mixture.fit(u, np.ones(len(u)), rng, worth=2 / CHAIN)
-
-    rng = np.random.default_rng(seed)
-    mixture = fitted(found.points[resampled(np.log(found.weights), FITTED, rng)])
-    if len(u := _scouted(score, inputs, float(found.weights.sum()), rng)):
-        mixture = mixture.beside(fitted(u), 0.25)
-    return mixture.with_tails()
-
-
-def _estimate(found: list[Found]) -> tuple[float, float]:
-    """The probability and its 95% error."""
-    estimates = np.array([each.weights.sum() for each in found])
-    return float(estimates.mean()), float(error_of(estimates))
-
-
 def rare_points(score: Score, inputs: Inputs, n: int, seeds: list[list[int]]) -> list[Found]:
     """For each seed, about as accurate as a subset simulation of n points a level, or more so."""
-    first, mixed = _by_subsets(score, inputs, n, seeds[0]), None
-    # One seed has no scatter, and with more inputs chance would set the mixture's covariances.
-    if len(seeds) > 1 and len(first.points) and len(inputs) ** 2 <= FITTED:
-        tolerant = functools.partial(_where_defined, score)
-        mixture, rough = _proposal(tolerant, inputs, first, [*seeds[0], 1]), first.weights.sum()
-        mixed = [_by_mixture(tolerant, inputs, mixture, n // 2, [*seed, 2]) for seed in seeds]
-        # Each level adds (CHAIN − 1)/n to the relative variance, and its chains about double that.
-        scatter = np.sqrt(2 * (CHAIN - 1) / n * max(-np.log(rough) / np.log(CHAIN), 1))
-        mean, error = _estimate(mixed)
-        if mean > rough * (1 - 3 * scatter) and error < 2 * scatter * mean / len(seeds) ** 0.5:
-            return mixed
-    subsets = [first, *(_by_subsets(score, inputs, n, seed) for seed in seeds[1:])]
-    if mixed is None:
-        return subsets
-    # Either may lose a part of the region, and neither adds one.
-    (mean, error), (theirs, their_error) = _estimate(mixed), _estimate(subsets)
-    disagree = abs(mean - theirs) > 2 * np.hypot(error, their_error)
-    return mixed if (mean > theirs if disagree else error < their_error) else subsets
+
+    def by_subsets() -> list[Found]:
+        return [_by_subsets(score, inputs, n, seed) for seed in seeds]
+
+    if len(seeds) == 1:  # no scatter to judge a proposal by
+        return by_subsets()
+    pilot = _by_subsets(score, inputs, n // 4, [*seeds[0], 3])
+    if (rough := pilot.weights.sum()) == 0:
+        return by_subsets()
+    tolerant = functools.partial(_where_defined, score)
+    proposal = covering(tolerant, inputs, pilot.points, rough, [*seeds[0], 1])
+    sampled = [_by_proposal(tolerant, inputs, proposal, n // 2, [*seed, 2]) for seed in seeds]
+    mean, error = estimate(sampled)
+    most = np.log(HEAVIEST * n / 2 * max(mean, rough))
+
+    def part(found: Found, *, covered: bool) -> Found:
+        kept = (proposal.log_weights(found.points) <= most) == covered
+        return Found(found.points[kept], found.weights[kept])
+
+    light = [part(each, covered=True) for each in sampled]
+    light_mean, light_error = estimate(light)
+    if 2 * part(pilot, covered=False).weights.sum() <= error <= 2 * light_error:
+        return sampled
+    rest = [part(each, covered=False) for each in by_subsets()]
+    # A few heavy points measure badly, but they may be all that shows a part which levels lose.
+    if mean - light_mean > 2 * estimate(rest)[0]:
+        return sampled
+    return list(map(Found.joined, light, rest, strict=True))

@@ -9,11 +9,12 @@ from tagi_cy._utils.types import Array
 from tagi_cy.studies._inputs import Inputs
 from tagi_cy.studies._sampling import resampled
 
+type Score = Callable[[Array], Array]
 CHAIN = 8  # each level keeps one point in this many, and grows a chain of that length from it
 MOST_LEVELS = 12
 
 
-def scored(score: Callable[[Array], Array], inputs: Inputs, u: Array) -> Array:
+def scored(score: Score, inputs: Inputs, u: Array) -> Array:
     """Each row of normal coordinates u, followed by its log weight and its score."""
     x, logs = inputs.weighted(u)
     values, possible = np.full(len(u), -np.inf), logs > -np.inf
@@ -23,7 +24,7 @@ def scored(score: Callable[[Array], Array], inputs: Inputs, u: Array) -> Array:
 
 
 def chains(
-    score: Callable[[Array], Array],
+    score: Score,
     inputs: Inputs,
     state: Array,
     level: float,
@@ -46,9 +47,7 @@ def chains(
     return np.concatenate(chain[1::2]), stride
 
 
-def subset_simulation(
-    score: Callable[[Array], Array], inputs: Inputs, n: int, seed: list[int]
-) -> tuple[float, Array]:
+def subset_simulation(score: Score, inputs: Inputs, n: int, seed: list[int]) -> tuple[float, Array]:
     """P(score(x) > 0), and the normal coordinates of points from that region.
 
     The probability is a product of shares, each of a level reached from the last by Markov chains.

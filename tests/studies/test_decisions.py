@@ -47,6 +47,38 @@ def test_exceedance_finds_a_failure_that_comes_with_no_warning(steepness, seed):
     assert abs(found.probability - truth) < 2 * found.error < 0.05 * truth
 
 
+def across(x, count):
+    """Independent standard normals that each take in all the inputs."""
+    return x @ np.linalg.qr(np.random.default_rng(0).normal(size=(x.shape[1], count)))[0]
+
+
+def cliffs(v):
+    return np.maximum(v[:, 0] - 4.5, 50 * (v[:, 1:].max(axis=1) - 4.6))
+
+
+def shell_and_cliff(x):
+    radius = stats.chi2(x.shape[1] - 1).isf(stats.norm.sf(4.5))
+    return np.maximum(np.sum(x[:, 1:] ** 2, axis=1) - radius, 500 * (x[:, 0] - 4.6))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("margin", "width", "n_cliffs"),
+    [
+        (lambda x: cliffs(x[:, :2]), 70, 1),
+        (lambda x: cliffs(x[:, :21]), 90, 20),
+        (lambda x: cliffs(across(x, 2)), 150, 1),
+        (lambda x: cliffs(across(x, 5)), 50, 4),
+        (shell_and_cliff, 30, 1),
+        (shell_and_cliff, 80, 1),
+    ],
+)
+def test_exceedance_loses_no_cliff_among_many_inputs(margin, width, n_cliffs):
+    found = tg.exceedance(margin, tg.Inputs([stats.norm()] * width), 0)
+    truth = 1 - stats.norm.cdf(4.5) * stats.norm.cdf(4.6) ** n_cliffs
+    assert abs(found.probability - truth) < 2 * found.error < 0.2 * truth
+
+
 def test_a_function_need_not_be_defined_far_from_the_failures():
     found = tg.exceedance(lambda x: x[:, 0] + 0 * np.sqrt(x[:, 1] + 5.5), NORMAL, 5.5)
     assert found.probability == pytest.approx(stats.norm.sf(5.5), rel=0.02)
