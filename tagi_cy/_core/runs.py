@@ -169,9 +169,9 @@ def _joined(runs: Runs, ranks: Ranks) -> Runs:
     ranks.agree((runs.x.shape[1], runs.y.shape[1]), "the numbers of inputs and outputs")
     ranks.agree((columns.input_names, columns.output_names), "the columns' names")
     ranks.agree(columns.flat, "whether y is one-dimensional")
-    parts = ranks.gather((runs.n_used, runs.n_skipped, columns.bounds))
-    counts, skipped, bounds = map(np.array, zip(*parts, strict=True))
-    columns = replace(columns, bounds=np.array([bounds[:, 0].min(0), bounds[:, 1].max(0)]))
+    assert columns.bounds is not None
+    counts, skipped = np.transpose(ranks.gather((runs.n_used, runs.n_skipped)))
+    columns = replace(columns, bounds=np.array(ranks.widest(columns.bounds)))
     return replace(runs, columns=columns, counts=counts, n_skipped=int(skipped.sum()), ranks=ranks)
 
 

@@ -66,7 +66,11 @@ class Ranks:
         """Each column's least and greatest value, over the rows of all ranks."""
         empty = np.full((2, table.shape[1]), [[np.inf], [-np.inf]])
         own = np.array([table.min(axis=0), table.max(axis=0)]) if len(table) else empty
-        every = np.array(self.gather(own), float)
+        return self.widest(own)
+
+    def widest(self, ends: Array) -> tuple[Array, Array]:
+        """From each rank's least and greatest values (2, columns), those of all."""
+        every = np.array(self.gather(ends), float)
         return every[:, 0].min(axis=0), every[:, 1].max(axis=0)
 
     def own_part(self, count: int) -> slice:

@@ -128,14 +128,22 @@ class Border:
 
     def regions(self, x: Array) -> np.ndarray:
         """(n, draws): whether the simulator works at x, by each plausible border."""
-        result = np.empty((len(x), CHAINS * KEPT), bool)
+        return np.hstack([self._works(x, length, slice(None)) for length in self._drawn])
+
+    def some_regions(self, count: int) -> list[Callable[[Array], np.ndarray]]:
+        """That many of them, evenly chosen, each as a function of its own."""
+        every = [
+            functools.partial(self._works, length=length, draws=k)
+            for length, (_, most) in self._drawn.items()
+            for k in range(len(most))
+        ]
+        return [every[int((k + 0.5) * len(every) / count)] for k in range(count)]
+
+    def _works(self, x: Array, length: float, draws: int | slice) -> np.ndarray:
+        weights, most = (each[..., draws] for each in self._drawn[length])
+        result = np.empty((len(x), *most.shape), bool)
         for rows in check.slabs(len(x), 8 * CHAINS * KEPT):
-            result[rows] = np.hstack(
-                [
-                    self.basis(x[rows], length) @ weights <= most
-                    for length, (weights, most) in self._drawn.items()
-                ]
-            )
+            result[rows] = self.basis(x[rows], length) @ weights <= most
         return result
 
 

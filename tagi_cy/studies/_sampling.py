@@ -17,6 +17,7 @@ from tagi_cy._kernels.inference.cubature import growth_needed, margin, patience
 from tagi_cy._utils.points import sobol_engine, unit_points
 from tagi_cy._utils.types import Array, Indices
 from tagi_cy.studies._checks import Study
+from tagi_cy.studies._failures import Border
 from tagi_cy.studies._inputs import Inputs
 
 REPLICATES = 8  # independent scramblings, whose scatter gives the error
@@ -72,14 +73,11 @@ def model_error(study: Study, seed: int, estimate: Callable[[Rows], Array]) -> A
 def border_error(
     study: Study, inputs: Inputs, estimate: Callable[[Inputs], Array]
 ) -> Array | float:
-    """The same of an open border of failures, from the inputs within each plausible one."""
-    if not study.has_border:
+    """The same of an open border of failures, from the inputs within each plausible one. It is for
+    an estimate whose points depend on the region; others can weigh one sample by all of them."""
+    if not isinstance(border := study.failure_chance, Border):
         return 0.0
-
-    def within(share: float) -> Inputs:
-        return inputs.within(lambda x: (each := study.regions(x))[:, int(share * each.shape[1])])
-
-    return _scatter(*map(estimate, [inputs, *map(within, (np.arange(DRAWS) + 0.5) / DRAWS)]))
+    return _scatter(*map(estimate, [inputs, *map(inputs.within, border.some_regions(DRAWS))]))
 
 
 def resampled(logs: Array, n: int, rng: np.random.Generator) -> Indices:

@@ -140,11 +140,12 @@ class Search:
 
         def stop_at_rest(v: Array) -> None:
             """At the best point, steps this short only follow a surrogate's rounding."""
-            path.append(x := point(v.tobytes()))
-            if np.all(abs(np.array([path[-2], best.x]) - x) <= STILL * space.ranges):
+            nonlocal latest
+            before, latest = latest, point(v.tobytes())
+            if np.all(abs(np.array([before, best.x]) - latest) <= STILL * space.ranges):
                 raise StopIteration
 
-        path, limits = [np.full(len(start), np.inf)], self._linear(start, extra)
+        latest, limits = np.full(len(start), np.inf), self._linear(start, extra)
         if first.shape[1] > 1:
             limits.append({"type": "ineq", "fun": lambda v: _room(values(v.tobytes())[1:])})
             limits[-1]["jac"] = lambda v: -slopes(v.tobytes())[1:]
