@@ -27,7 +27,7 @@ from tagi_cy.surrogate.scaling import rounded, spans_decades
 from tagi_cy.surrogate.screening import Screen
 from tagi_cy.surrogate.table import Table
 from tagi_cy.surrogate.transform import Transform
-from tagi_cy.surrogate.white_noise import signal_projector
+from tagi_cy.surrogate.white_noise import WhiteNoise, signal_projector
 
 SAMPLED = 2048  # outputs that the choice goes by
 PILOT_ROWS = 256
@@ -186,15 +186,35 @@ def _left_out(x: Array, values: Array) -> Array:
     return np.asarray(scale * Process.conditioned(found, rows, 0).left_out(found, rows, 1)[0])
 
 
-def _without_noise(x: Array, y: Array, transform: Transform, job: Job) -> Array:
-    """White noise would be the same part of every basis's error, and hide their differences. But
-    unrelated outputs look like it too, unless a process shows that they can be predicted."""
-    z = rounded(transform(y))
-    clean = signal_projector(z[:, :0], z)[0] @ z
-    white, some = np.mean((z - clean) ** 2, axis=0), some_of(np.flatnonzero(np.ptp(z, axis=0)), 5)
-    residuals = parallel_map(functools.partial(_left_out, x), list(z.T[some]), job.n_threads)
-    predictable = [np.mean(r**2) < white[k] / 2 for k, r in zip(some, residuals, strict=True)]
-    return y if 2 * sum(predictable) >= len(some) else transform.restore(clean)
+class _Signal(NamedTuple):
+    """Of the sampled outputs: their values without white noise, and their weights in a basis."""
+
+    y: Array
+    weights: Array
+    is_noisy: bool
+
+    @classmethod
+    def of(cls, x: Array, y: Array, transform: Transform, job: Job) -> _Signal:
+        """White noise would be the same part of every basis's error, and hide their differences.
+        But unrelated outputs look like it too, unless a process shows that they can be predicted.
+
+        The noise is real if it is about all of a process's error, on more than one output.
+        Coordinates that took it in would spoil the quiet outputs, so each is then weighed by its
+        precision. Noise within the SLACK of the mean counts as that much, or an exact output would
+        leave no coordinate to the others.
+        """
+        z = rounded(transform(y))
+        clean = signal_projector(z[:, :0], z)[0] @ z
+        some, noise = some_of(np.flatnonzero(np.ptp(z, axis=0)), 5), WhiteNoise.of(z, clean)
+        residuals = parallel_map(functools.partial(_left_out, x), list(z.T[some]), job.n_threads)
+        errors, white = np.array([np.mean(each**2) for each in residuals]), noise.variances(z)
+        if np.sum((errors / 1.5 < white[some]) & (white[some] < 1.5 * errors)) > 1:
+            least = (SLACK - 1) * np.sqrt(white).mean()
+            weights = rounded(least / np.sqrt(least**2 + white))
+            return cls(transform.restore(noise.signal @ z), weights, is_noisy=True)
+        if 2 * np.sum(errors < np.mean((z - clean)[:, some] ** 2, axis=0) / 2) < len(some):
+            y = transform.restore(clean)
+        return cls(y, np.ones(y.shape[1]), is_noisy=False)
 
 
 def _ranks(least: int, most: int) -> Iterator[int]:
@@ -212,19 +232,21 @@ class Choice(NamedTuple):
 
 
 def _pilot(
-    x: Array, y: Array, clean: Array, transform: Transform, by_anchors: bool, job: Job
+    x: Array, y: Array, signal: _Signal, transform: Transform, by_anchors: bool, job: Job
 ) -> Choice:
     """Adds coordinates until the rest is negligible or cannot be predicted. The final members do
     better than the process here, and the more so the smaller its error. So the rank goes by
-    residuals that are scaled down. `clean` has the sampled outputs without their noise."""
+    residuals that are scaled down."""
     most, sampled = budget(y.shape[1], LEAST_RANK), some_of(np.arange(y.shape[1]), SAMPLED)
     least = by_anchors * ALL_ANCHORS**3 // y.shape[1] ** 2
     if len(x) < LEAST_ROWS:  # too few to show that unrelated outputs can be predicted
         most = min(most, max(len(x), least))
     own, y = transform.outputs(sampled), y[:, sampled].astype(float)
-    z, spread = rounded(own(y)), y.std(axis=0)
-    columns = _anchors(z, most) if by_anchors else np.arange(0)
-    components = np.zeros((0, 0)) if by_anchors else _components(z, most)
+    z, spread, (clean, weights, _) = rounded(own(y)), y.std(axis=0), signal
+    columns = _anchors(z * weights, most) if by_anchors else np.arange(0)
+    components = (
+        np.zeros((0, 0)) if by_anchors else weights[:, None] * _components(z * weights, most)
+    )
     coordinates = z[:, columns] if by_anchors else z @ components
     folds = deal_folds(np.arange(len(x)), 10, np.random.default_rng(job.seed))
     errors, hopes, residuals = {}, {}, np.zeros((len(x), 0))
@@ -236,7 +258,8 @@ def _pilot(
         latent[:, anchors[better]] = given[:, np.flatnonzero(better)]
         with np.errstate(over="ignore"):
             rmse = np.sqrt(np.mean((own.restore(latent) - clean) ** 2, axis=0))
-        return float(np.mean(np.minimum(rmse[spread > 0] / spread[spread > 0], 10)))
+        varies = spread > 0
+        return float(np.average(np.minimum(rmse[varies] / spread[varies], 10), 0, weights[varies]))
 
     for rank in _ranks(least, coordinates.shape[1]) if coordinates.size else ():
         true, new = coordinates[:, :rank], coordinates[:, residuals.shape[1] : rank]
@@ -286,14 +309,15 @@ def choose_basis(x: Array, y: Array, transforms: list[Transform], job: Job) -> C
     """For distinct standardised inputs. The first transform has no link, unless it is alone. A link
     keeps an output from ever changing its sign, so it must show a GAIN. But if a tenth of the
     outputs span decades, it is the plain scale that must. Networks gain more on anchors than the
-    process here shows, so components must too."""
+    process here shows, so components must too, unless there is noise, which no network takes out
+    of an anchor."""
     sampled = some_of(np.arange(y.shape[1]), SAMPLED)
-    clean = _without_noise(x, y[:, sampled].astype(float), transforms[0].outputs(sampled), job)
+    signal = _Signal.of(x, y[:, sampled].astype(float), transforms[0].outputs(sampled), job)
     choices = [
-        _pilot(x, y, clean, each, sort, job) for each in transforms for sort in (True, False)
+        _pilot(x, y, signal, each, sort, job) for each in transforms for sort in (True, False)
     ]
     decades = spans_decades(abs(y[:, sampled]))
     link = GAIN ** (-1 if np.mean(decades > 0) > 0.1 else 1)
-    handicaps = np.outer([1, link], [1, GAIN]).ravel()[: len(choices)]
+    handicaps = np.outer([1, link], [1, 1 if signal.is_noisy else GAIN]).ravel()[: len(choices)]
     best = choices[np.argmin(handicaps * [choice.error for choice in choices])]
     return best._replace(projection=_with_strays(x, y, best, job))

@@ -56,6 +56,7 @@ class Loadings:
 
     def __post_init__(self) -> None:
         self.sampled = some_of(np.arange(self.own.y.shape[1]), SAMPLED)
+        self.true = self._coordinates(self.own)
         # Each run's white noise over the mean, and that noise's covariance in the coordinates.
         self.relative: Array = np.ones((len(self.own.x), 1))
         self.white: Array = np.zeros((self.projection.rank,) * 2)
@@ -74,22 +75,25 @@ class Loadings:
         return self.transform.outputs(outputs).noise(own.y, own.noise_std)
 
     def fit(self, x: Array, folds: list[Indices], job: Job) -> NoiseShape | None:
-        """If white noise matters and is not known, it is measured, and the fit is done again.
-        Returns how it depends on the encoded inputs x."""
+        """If white noise matters and is not known, it is measured. Returns how it depends on the
+        encoded inputs x; if it does, the runs are weighed by it."""
         z, n, shape = self.latent(self.sampled), len(x), None
         self._regress(z, folds, known := self._known_noise(self.sampled))
-        if known is not None or not self._is_noisy():
-            return None
-        found = WhiteNoise.of(z[:n], self.projected @ z)
-        self.white, white = self._in_coordinates(found), found.variances(z[:n])
-        if shaped := shape_of(x, found.levels, np.array([True]), job):
-            shape, self.relative = shaped
-        self._regress(z, folds, self.relative * white if shape else None, white)
+        self.signal, self.n_dropped = signal_projector(self.true, z[:n], self.precision)
+        residuals = self._residuals(self.sampled)
+        if known is None and self._is_noisy(*residuals[:3]):
+            found = WhiteNoise.of(z[:n], self.projected @ z)
+            self.white, white = self._in_coordinates(found), found.variances(z[:n])
+            if shaped := shape_of(x, found.levels, np.array([True]), job):
+                shape, self.relative = shaped
+                self._regress(z, folds, self.relative * white)
+            self.signal, self.n_dropped = signal_projector(self.true, z[:n], self.precision, white)
+            residuals = self._residuals(self.sampled)
+        self.runs = leading_runs(residuals[-1])
         return shape
 
-    def _is_noisy(self) -> bool:
+    def _is_noisy(self, loadings: Array, truncation: Array, white: Array) -> bool:
         """Whether any output's white noise outweighs its error."""
-        loadings, truncation, white, *_ = self._residuals(self.sampled)
         var = np.median(self.var - self.noise, axis=0) @ loadings[:-1] ** 2 + truncation
         return bool(np.any(white > var))
 
@@ -102,11 +106,9 @@ class Loadings:
         scales = np.sqrt(np.where(ratios < chdtri(n / 2, 0.01) / (n / 2), ratios, 1))
         return np.asarray(cov * np.outer(scales, scales))
 
-    def _regress(
-        self, z: Array, folds: list[Indices], noise: Array | None, white: Array | None = None
-    ) -> None:
+    def _regress(self, z: Array, folds: list[Indices], noise: Array | None) -> None:
         """For the sampled outputs z, whose `noise` may differ from run to run."""
-        true, n, precision = self._coordinates(self.own), len(self.own.x), None
+        true, n, precision = self.true, len(self.own.x), None
         if noise is not None:
             # The share of the signal that the coordinates fail to predict counts as noise too.
             share = np.median(self.var, axis=0).sum() / (true.var(axis=0).sum() + 1e-300)
@@ -131,8 +133,6 @@ class Loadings:
         # (own,): how much of each run's noise variance stays in the loadings, at a typical point.
         shares = true @ self.final[:-1, :n] + self.final[-1, :n]
         self.leverage, self.precision = np.average(shares**2, 0, precision), precision
-        self.signal, self.n_dropped = signal_projector(true, z[:n], precision, white)
-        self.runs = leading_runs(self._residuals(self.sampled)[-1])
 
     @property
     def _white_shares(self) -> Array:

@@ -208,6 +208,16 @@ def test_quiet_and_noisy_outputs_each_recover_their_own_noise(seed):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("seed", range(3))
+def test_noisy_outputs_do_not_spoil_the_quiet_ones(seed):
+    x, quiet = np.asarray(INPUTS.sample(80, seed=seed)), np.arange(300) < 150
+    y = bump(x) + np.where(quiet, 0.002, 0.2) * np.random.default_rng(seed).normal(size=(80, 300))
+    errors = np.sqrt(np.mean((quick(x, y, members=1).predict_mean(NEW) - bump(NEW)) ** 2, axis=0))
+    assert np.median(errors[quiet]) < 0.002  # each is below its own noise
+    assert np.median(errors[~quiet]) < 0.2 / 3
+
+
+@pytest.mark.slow
 def test_noise_that_the_outputs_share_is_not_taken_for_white():
     x, rng = np.asarray(INPUTS.sample(80)), np.random.default_rng(0)
     y = bump(x) + rng.normal(0, 0.05, (80, 1)) + rng.normal(0, 0.02, (80, 300))
