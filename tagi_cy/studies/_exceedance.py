@@ -278,7 +278,9 @@ def _epistemic(margins: _Margins, inputs: Inputs, seed: int, probability: float)
         inputs = inputs.within(lambda x: study.regions(x).any(axis=1))
         sizes = study.regions(inputs.sample(4096, "sobol")).mean(axis=0).clip(1 / 4096)
     wider = replace(margins, score=3)
-    ((u, weights),) = _failing_points(wider, inputs, 2**12, [[seed, REPLICATES]])
+    u, weights = _failing_points(wider, inputs, 2**12, [[seed, REPLICATES]])[0]
+    if len(u) == 0 < probability:  # only scouts find the region, and they need several seeds
+        u, weights = _failing_points(wider, inputs, 2**12, [[seed, 0], [seed, 1]])[0]
     if len(u) == 0:
         return np.full(2, probability)
     some = slice(None, None, 1 + len(u) // (1024 if study.is_field else 4096))

@@ -73,13 +73,12 @@ def rare_points(score: Score, inputs: Inputs, n: int, seeds: list[list[int]]) ->
     if len(seeds) == 1:  # no scatter to judge a proposal by
         return by_subsets()
     pilot = _by_subsets(score, inputs, n // 4, [*seeds[0], 3])
-    if (rough := pilot.weights.sum()) == 0:
+    tolerant, rough = functools.partial(_where_defined, score), float(pilot.weights.sum())
+    if (proposal := covering(tolerant, inputs, pilot.points, rough, [*seeds[0], 1])) is None:
         return by_subsets()
-    tolerant = functools.partial(_where_defined, score)
-    proposal = covering(tolerant, inputs, pilot.points, rough, [*seeds[0], 1])
     sampled = [_by_proposal(tolerant, inputs, proposal, n // 2, [*seed, 2]) for seed in seeds]
     mean, error = estimate(sampled)
-    most = np.log(HEAVIEST * n / 2 * max(mean, rough))
+    most = np.log(HEAVIEST * n / 2 * max(mean, rough, 1e-300))
 
     def part(found: Found, *, covered: bool) -> Found:
         kept = (proposal.log_weights(found.points) <= most) == covered

@@ -14,14 +14,15 @@ from tagi_cy.studies._subsets import CHAIN, Score, chains, scored
 
 SCOUTS = 4096
 LEAST_SHARE = 1e-4  # of the probability, in a part of the region that is worth seeking
+LEAST_CHANCE = 1e-11  # of a region that is sought where the levels have found none
 CLUSTERS = 32  # of each group of points
 FEW_AXES, MOST_AXES = 8, 32  # that are all kept, and that are chosen from more
 
 
 def informed_axes(u: Array) -> Array:
     """(D, r): the directions in which independent points (n, D) differ from a standard normal
-    sample. They are the singular vectors beyond Marchenko and Pastur's edges, and the
-    leading one in any case."""
+    sample. They are the singular vectors beyond Marchenko and Pastur's edges, and the leading
+    one in any case."""
     n, width = u.shape
     if width <= FEW_AXES:
         return np.eye(width)
@@ -94,12 +95,13 @@ def _cluster_means(points: Array, rng: np.random.Generator) -> Array:
 
 def covering(
     score: Score, inputs: Inputs, known: Array, chance: float, seed: list[int]
-) -> Proposal:
-    """From a subset simulation's points, and its probability.
+) -> Proposal | None:
+    """From a subset simulation's points, and its probability. None if nothing is found.
 
     Its levels lose a part of the region that the score gives no early sign of. Scouts from a
     distribution that reaches the region in two stds find such parts.
     """
+    chance = chance or LEAST_CHANCE / LEAST_SHARE
     rng, (reach, far) = np.random.default_rng(seed), -ndtri([chance, chance * LEAST_SHARE])
     reach = max(reach, 2)
     wide = normal_points(sobol_engine(len(inputs), rng), SCOUTS) * reach / 2
@@ -109,6 +111,8 @@ def covering(
         for each in starts
         if len(failing := each[each[:, -1] > 0])
     ]
+    if not groups:
+        return None
     axes = informed_axes(np.vstack([each[-1] for each in groups]))
     groups = [np.vstack(each @ axes) for each in groups]
     mixture, *others = (Mixture.fit(u, np.ones(len(u)), rng, worth=2 / CHAIN) for u in groups)

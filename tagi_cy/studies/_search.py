@@ -138,6 +138,8 @@ class Search:
             own = np.hstack([(problem.slopes(point(key)) * space.ranges)[:, smooth], -above])
             return np.vstack([np.eye(extra, width + extra, width), own])
 
+        latest: Array = np.full(len(start), np.inf)
+
         def stop_at_rest(v: Array) -> None:
             """At the best point, steps this short only follow a surrogate's rounding."""
             nonlocal latest
@@ -145,7 +147,7 @@ class Search:
             if np.all(abs(np.array([before, best.x]) - latest) <= STILL * space.ranges):
                 raise StopIteration
 
-        latest, limits = np.full(len(start), np.inf), self._linear(start, extra)
+        limits = self._linear(start, extra)
         if first.shape[1] > 1:
             limits.append({"type": "ineq", "fun": lambda v: _room(values(v.tobytes())[1:])})
             limits[-1]["jac"] = lambda v: -slopes(v.tobytes())[1:]

@@ -79,6 +79,12 @@ def test_exceedance_loses_no_cliff_among_many_inputs(margin, width, n_cliffs):
     assert abs(found.probability - truth) < 2 * found.error < 0.2 * truth
 
 
+@pytest.mark.parametrize("distance", [4.3, pytest.param(6, marks=pytest.mark.slow)])
+def test_exceedance_of_an_output_that_is_flat_until_it_fails(distance):
+    found = tg.exceedance(lambda x: 1.0 * (x.sum(axis=1) > distance * 2**0.5), NORMAL, 0.5)
+    assert found.probability == pytest.approx(stats.norm.sf(distance), rel=0.03)
+
+
 def test_a_function_need_not_be_defined_far_from_the_failures():
     found = tg.exceedance(lambda x: x[:, 0] + 0 * np.sqrt(x[:, 1] + 5.5), NORMAL, 5.5)
     assert found.probability == pytest.approx(stats.norm.sf(5.5), rel=0.02)
