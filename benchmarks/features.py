@@ -1,7 +1,7 @@
 """Each kind of runs and each study beside its peer, at one size and at ten times that.
 
-The simulator is a cascade of stirred tanks, which serves no other benchmark. A peer whose effort
-can grow gets the least that reaches our error, and only that last run is timed.
+The simulator is a layered wall, which serves no other benchmark and guided no choice. A peer whose
+effort can grow gets the least that reaches our error, and only that last run is timed.
 """
 
 import functools
@@ -28,7 +28,7 @@ from tagi_cy.studies._tempering import effective_size
 
 Array = np.ndarray
 PATIENCE = 60  # seconds, for one run of a peer
-CATALYSTS = np.array([[1, 1], [1.6, 1.3], [0.7, 0.3], [2.2, 3], [1.2, 0.6]])
+MATERIALS = np.array([[1, 1], [1.6, 1.3], [0.7, 0.3], [2.2, 3], [1.2, 0.6]])
 
 
 class Case(NamedTuple):
@@ -40,17 +40,22 @@ class Case(NamedTuple):
     efforts: int = 1
 
 
-def cascade(x: Array, catalyst: Array | int = 0, order: float = 2) -> Array:
-    """A → B → C through tanks at the temperatures x: the loss of B, and the cost of heat and of
-    unused A. The first reaction is of that order, which takes Newton's method in each tank."""
-    volumes = (shares := 1 / np.arange(2, x.shape[1] + 2)) / shares.sum()
-    a, b, (first, second) = np.ones(len(x)), 0, CATALYSTS[catalyst].T
-    for volume, heat in zip(volumes, x.T - 0.5, strict=True):
-        rate, fed = 4 * volume * first * np.exp(2.5 * heat), a
-        for _ in range(12):
-            a = a - (a + rate * a**order - fed) / (1 + order * rate * a ** (order - 1))
-        b = (b + fed - a) / (1 + 0.8 * volume * second * np.exp(4 * heat))
-    return np.column_stack([1 - b, x**2 @ volumes + a])
+def wall(x: Array, material: Array | int = 0, frequency: float = 6, lumped: bool = False) -> Array:
+    """A wall of layers with the porosities x, under a cycle of outdoor temperature: the amplitude
+    of the heat that reaches the room, and the cost. Each layer passes on a complex temperature and
+    flux, by the heat equation or as one lump."""
+    depths = (shares := 0.85 ** np.arange(x.shape[1]) + 0.05) / shares.sum()
+    (conduction, storage), temperature, flux = MATERIALS[material].T, 0.1, 1
+    for depth, porosity in zip(depths, x.T, strict=True):
+        resistance = depth * np.exp(3 * porosity - 1.5) / conduction
+        admittance = 1j * frequency * depth * storage * (1.2 - porosity)
+        g = np.sqrt(resistance * admittance)
+        even, odd = (1 + g * g / 2, 1) if lumped else (np.cosh(g), np.sinh(g) / g)
+        temperature, flux = (
+            even * temperature + odd * resistance * flux,
+            even * flux + odd * admittance * temperature,
+        )
+    return np.column_stack([1 / abs(temperature + 0.1 * flux), np.expm1(x) @ depths])
 
 
 def cube(width: int) -> tg.Inputs:
@@ -68,22 +73,22 @@ def rmse(mean: Array, truth: Array) -> float:
 def fit(kind: str, factor: int) -> Case:
     """40 runs of four inputs; or 50, with 200 outputs."""
     x, test = design(50 if kind == "a field" else 40 * factor, 4), design(400, 4, 1)
-    y, truth, more, flags = cascade(x)[:, 0], cascade(test)[:, 0], {}, ""
+    y, truth, more, flags = wall(x)[:, 0], wall(test)[:, 0], {}, ""
     table, points, rows = pd.DataFrame(x).add_prefix("x"), test, np.arange(len(x))
     if kind == "categories":
         x, test = (np.column_stack([a, np.arange(len(a)) % 5]) for a in (x, test))
-        y, truth = (cascade(a[:, :4], a[:, 4].astype(int))[:, 0] for a in (x, test))
-        table["catalyst"] = np.array(list("ABCDE"))[rows % 5]
+        y, truth = (wall(a[:, :4], a[:, 4].astype(int))[:, 0] for a in (x, test))
+        table["material"] = np.array(list("ABCDE"))[rows % 5]
         points = np.column_stack([points.astype(object), np.resize(list("ABCDE"), len(test))])
         peer = functools.partial(smt_models.mixed, x, y, {4: 5}, {}, "CONT_RELAX")
     elif kind == "fidelities":
         costly = rows >= 0.8 * len(x)
-        cheap, flags = cascade(x, order=1.5)[:, 0], "--fidelity level"
+        cheap, flags = wall(x, lumped=True)[:, 0], "--fidelity level"
         peer = functools.partial(smt_models.multi_fidelity, (x, cheap), (x[costly], y[costly]))
         table, y = pd.concat([table, table[costly]]), np.append(cheap, y[costly])
         more["fidelity"] = 1 * (np.arange(len(y)) >= len(x))
     elif kind == "gradients":
-        moves = [cascade(x + h)[:, 0] - cascade(x - h)[:, 0] for h in 1e-5 * np.eye(4)]
+        moves = [wall(x + h)[:, 0] - wall(x - h)[:, 0] for h in 1e-5 * np.eye(4)]
         more["gradients"] = slopes = np.transpose(moves) / 2e-5
         peer = functools.partial(smt_models.gradient_kriging, x, y, slopes, 2)
     elif kind == "failures":
@@ -92,8 +97,8 @@ def fit(kind: str, factor: int) -> Case:
         more["skip_failed"], flags = True, "--skip-failed"
         peer = functools.partial(surrogates.sklearn_with_failures, x, y)
     else:
-        offsets = np.linspace(-0.5, 0.5, 200 * factor)  # of every tank's temperature
-        y, truth = (np.transpose([cascade(a + h)[:, 0] for h in offsets]) for a in (x, test))
+        cycles = np.geomspace(0.3, 100, 200 * factor)
+        y, truth = (np.transpose([wall(a, 0, f)[:, 0] for f in cycles]) for a in (x, test))
         peer = functools.partial(smt_models.pod, x, y)
     columns = {f"y{k}": column for k, column in enumerate(y.reshape(len(y), -1).T)}
     columns |= {f"dy0/dx{k}": column for k, column in enumerate(more.get("gradients", x.T[:0].T).T)}
@@ -110,7 +115,7 @@ def fit(kind: str, factor: int) -> Case:
 @functools.cache
 def surrogate(width: int) -> tg.Surrogate:
     x = design(100, width)
-    return tg.Surrogate().fit(pd.DataFrame(x).add_prefix("x"), cascade(x), progress=False)
+    return tg.Surrogate().fit(pd.DataFrame(x).add_prefix("x"), wall(x), progress=False)
 
 
 def missing_volume(front: Array, best: Array) -> float:
@@ -160,7 +165,7 @@ def study(kind: str, factor: int) -> Case:
             8,
         )
     if kind == "infer_inputs":
-        measured, std = cascade(design(1, width, 2))[0], 0.05 * y.std(axis=0).min()
+        measured, std = wall(design(1, width, 2))[0], 0.05 * y.std(axis=0).min()
         files["measured.csv"] = pd.DataFrame([measured]).add_prefix("y")
         call = functools.cache(lambda: tg.infer_inputs(model, measured, inputs, std))
 
@@ -208,13 +213,13 @@ def study(kind: str, factor: int) -> Case:
         lambda: tg.suggest(model, inputs, 4, **goal),
         lambda _: np.nan,
         "suggest -n 4 " + ("--min y0 y1" if front else f"--goal minimum {flags}"),
-        lambda _: np.nan * decisions.botorch_batch(x, cascade(x) - [0, limit], 4, front).size,
+        lambda _: np.nan * decisions.botorch_batch(x, wall(x) - [0, limit], 4, front).size,
     )
 
 
 def distribution(kind: str, factor: int) -> Case:
     if kind == "from_samples":
-        table = np.hstack([x := design(5000 * factor, 4), cascade(x)])
+        table = np.hstack([x := design(5000 * factor, 4), wall(x)])
         ours = lambda: tg.Inputs.from_samples(table).sample(len(table))  # noqa: E731
         peer = functools.partial(decisions.openturns_copula, table)
     else:
