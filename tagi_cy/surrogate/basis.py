@@ -198,7 +198,7 @@ class _Signal(NamedTuple):
         """White noise would be the same part of every basis's error, and hide their differences.
         But unrelated outputs look like it too, unless a process shows that they can be predicted.
 
-        The noise is real if it is about all of a process's error, on more than one output.
+        The noise counts if it is independent, and is much of a process's error on some output.
         Coordinates that took it in would spoil the quiet outputs, so each is then weighed by its
         precision. Noise within the SLACK of the mean counts as that much, or an exact output would
         leave no coordinate to the others.
@@ -208,7 +208,7 @@ class _Signal(NamedTuple):
         some, noise = some_of(np.flatnonzero(np.ptp(z, axis=0)), 5), WhiteNoise.of(z, clean)
         residuals = parallel_map(functools.partial(_left_out, x), list(z.T[some]), job.n_threads)
         errors, white = np.array([np.mean(each**2) for each in residuals]), noise.variances(z)
-        if np.sum((errors / 1.5 < white[some]) & (white[some] < 1.5 * errors)) > 1:
+        if np.any((errors / 2 < white[some]) & (white[some] < 2 * errors)) and noise.is_real(z):
             least = (SLACK - 1) * np.sqrt(white).mean()
             weights = rounded(least / np.sqrt(least**2 + white))
             return cls(transform.restore(noise.signal @ z), weights, is_noisy=True)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tagi_cy._utils.types import Array
+from tagi_cy.surrogate.correlation import unit_columns
 from tagi_cy.surrogate.data import TINY
 
 ROUNDS = 3
@@ -67,3 +68,13 @@ class WhiteNoise(NamedTuple):
         """Of any outputs of the same runs, at the mean level."""
         squares = np.sum((z - self.signal @ z) ** 2, axis=0)
         return np.asarray(squares / np.sum(_dropped(self.signal) * self.levels))
+
+    def is_real(self, z: Array) -> bool:
+        """Whether the noisiest quarter of the outputs have independent residuals, as what is left
+        of a smooth field has not. Their mean squared correlation is then one over the dropped
+        dimensions. On noise-free simulators it is from two to a hundred times that."""
+        count = max(z.shape[1] // 4, 2)
+        noisiest = z[:, np.argsort(-self.variances(z), kind="stable")[:count]]
+        unit = unit_columns((noisiest - self.signal @ noisiest) / np.sqrt(self.levels))
+        squares = (np.sum((unit @ unit.T) ** 2) - count) / (count * (count - 1))
+        return bool(squares * (len(z) - np.trace(self.signal)) < 1.5)

@@ -10,6 +10,7 @@ from scipy import stats
 from support import assert_close
 
 import tagi_cy as tg
+from tagi_cy.surrogate.white_noise import WhiteNoise
 
 NODES = np.linspace(0, 1, 300)
 INPUTS = tg.Inputs({"place": stats.uniform(0.3, 0.4), "height": stats.uniform(1, 1)})
@@ -215,6 +216,14 @@ def test_noisy_outputs_do_not_spoil_the_quiet_ones(seed):
     errors = np.sqrt(np.mean((quick(x, y, members=1).predict_mean(NEW) - bump(NEW)) ** 2, axis=0))
     assert np.median(errors[quiet]) < 0.002  # each is below its own noise
     assert np.median(errors[~quiet]) < 0.2 / 3
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_what_few_runs_leave_of_a_smooth_field_is_not_taken_for_noise(seed):
+    rng = np.random.default_rng(seed)
+    smooth = np.tanh(40 * (NODES - rng.random((20, 1))))
+    for z, expected in (smooth, False), (smooth + rng.normal(0, 0.5, smooth.shape), True):
+        assert WhiteNoise.of(z, z.mean(axis=0)).is_real(z) is expected
 
 
 @pytest.mark.slow
