@@ -170,7 +170,7 @@ def _joined(runs: Runs, ranks: Ranks) -> Runs:
     ranks.agree((columns.input_names, columns.output_names), "the columns' names")
     ranks.agree(columns.flat, "whether y is one-dimensional")
     assert columns.bounds is not None
-    counts, skipped = np.transpose(ranks.gather((runs.n_used, runs.n_skipped)))
+    counts, skipped = map(np.array, zip(*ranks.gather((runs.n_used, runs.n_skipped)), strict=True))
     columns = replace(columns, bounds=np.array(ranks.widest(columns.bounds)))
     return replace(runs, columns=columns, counts=counts, n_skipped=int(skipped.sum()), ranks=ranks)
 
