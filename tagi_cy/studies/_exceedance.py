@@ -279,7 +279,7 @@ def _epistemic(margins: _Margins, inputs: Inputs, seed: int, probability: float)
         sizes = study.regions(inputs.sample(4096, "sobol")).mean(axis=0).clip(1 / 4096)
     wider = replace(margins, score=3)
     u, weights = _failing_points(wider, inputs, 2**12, [[seed, REPLICATES]])[0]
-    if len(u) == 0 < probability:  # only scouts find the region, and they need several seeds
+    if len(u) == 0 and probability > 0:  # only scouts find it, and they need several seeds
         u, weights = _failing_points(wider, inputs, 2**12, [[seed, 0], [seed, 1]])[0]
     if len(u) == 0:
         return np.full(2, probability)

@@ -25,6 +25,9 @@ class Found(NamedTuple):
     points: Array
     weights: Array
 
+    def where(self, kept: np.ndarray) -> Found:
+        return Found(self.points[kept], self.weights[kept])
+
     @classmethod
     def joined(cls, *parts: Found) -> Found:
         return cls(*map(np.concatenate, zip(*parts, strict=True)))
@@ -43,13 +46,15 @@ def _by_subsets(score: Score, inputs: Inputs, n: int, seed: list[int]) -> Found:
 
 def _by_proposal(
     score: Score, inputs: Inputs, proposal: Proposal, n: int, seed: list[int]
-) -> Found:
+) -> tuple[Found, Array]:
+    """With the proposal's `log_weights` at its points."""
     *_, logs, values = scored(score, inputs, u := proposal.points(n, seed)).T
     u, logs = u[values > 0], logs[values > 0]
     if inputs.restricted:  # its weights are known up to their mean
         usual = inputs.weighted(normal_points(sobol_engine(len(inputs), seed), 4 * n))[1]
         logs -= np.logaddexp.reduce(usual) - np.log(len(usual))
-    return Found(u, np.exp(logs + proposal.log_weights(u)) / n)
+    ratios = proposal.log_weights(u)
+    return Found(u, np.exp(logs + ratios) / n), ratios
 
 
 def _where_defined(score: Score, x: Array) -> Array:
@@ -76,19 +81,19 @@ def rare_points(score: Score, inputs: Inputs, n: int, seeds: list[list[int]]) ->
     tolerant, rough = functools.partial(_where_defined, score), float(pilot.weights.sum())
     if (proposal := covering(tolerant, inputs, pilot.points, rough, [*seeds[0], 1])) is None:
         return by_subsets()
-    sampled = [_by_proposal(tolerant, inputs, proposal, n // 2, [*seed, 2]) for seed in seeds]
+    drawn = [_by_proposal(tolerant, inputs, proposal, n // 2, [*seed, 2]) for seed in seeds]
+    sampled = [found for found, _ in drawn]
     mean, error = estimate(sampled)
     most = np.log(HEAVIEST * n / 2 * max(mean, rough, 1e-300))
 
-    def part(found: Found, *, covered: bool) -> Found:
-        kept = (proposal.log_weights(found.points) <= most) == covered
-        return Found(found.points[kept], found.weights[kept])
+    def uncovered(found: Found) -> Found:
+        return found.where(proposal.log_weights(found.points) > most)
 
-    light = [part(each, covered=True) for each in sampled]
+    light = [found.where(ratios <= most) for found, ratios in drawn]
     light_mean, light_error = estimate(light)
-    if 2 * part(pilot, covered=False).weights.sum() <= error <= 2 * light_error:
+    if 2 * uncovered(pilot).weights.sum() <= error <= 2 * light_error:
         return sampled
-    rest = [part(each, covered=False) for each in by_subsets()]
+    rest = [uncovered(each) for each in by_subsets()]
     # A few heavy points measure badly, but they may be all that shows a part which levels lose.
     if mean - light_mean > 2 * estimate(rest)[0]:
         return sampled
